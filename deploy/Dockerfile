@@ -10,7 +10,7 @@ COPY docs/runbook.md docs/runbook.md
 # The libraries' own tests, headers and notebook extensions are a tenth of the size.
 RUN python -m venv --without-pip /opt/model-monitor \
     && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt \
-        '.[avro,confluent,postgres,protobuf]' \
+        '.[avro,confluent,msk,postgres,protobuf]' \
     && rm -r /opt/model-monitor/share \
     && find /opt/model-monitor -type d \( -name tests -o -path '*/pyarrow/include' \) -prune -exec rm -r {} +
 

@@ -11,6 +11,7 @@ import typer
 from monitor.api.client import DaemonClient
 from monitor.cli.options import Token
 from monitor.config.base import period
+from monitor.config.load import load
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME, SECOND, WallClock, floor, now
 from monitor.simulate.sinks import to_daemon, to_folder, to_kafka
@@ -30,10 +31,16 @@ def simulate(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="For the same traffic each time.")] = None,
     token: Token = None,
+    login: Annotated[
+        Path | None, typer.Option(metavar="CONFIG", help="With --kafka, log in as this configuration does.")
+    ] = None,
 ) -> None:
     """Send or write the demo's traffic."""
     if sum(target is not None for target in (kafka, url, out)) != 1:
         raise UserError("Give exactly one of --kafka, --url and --out.")
+    login_settings = load(login).kafka if login else None
+    if login and not (kafka and login_settings):
+        raise UserError("--login needs --kafka, and a configuration that has `kafka`.")
     if out is not None:
         end = floor(now(), SECOND)
         start = end - (duration or CYCLE)
@@ -44,7 +51,7 @@ def simulate(
         return
 
     stopping = threading.Event()
-    with to_kafka(kafka) if kafka else nullcontext(to_daemon(DaemonClient(url or "", token))) as sink:
+    with to_kafka(kafka, login_settings) if kafka else nullcontext(to_daemon(DaemonClient(url or "", token))) as sink:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
         # Past traffic goes to Kafka only, where a record carries its own arrival time. Over HTTP it would all arrive

@@ -1,11 +1,13 @@
-"""Defines the section `kafka`: the brokers, the topics, the client's options and the schema registry."""
+"""Defines the section `kafka`: the brokers, the topics, the login, the client's options and the schema registry."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
-from monitor.config.base import Duration, FilePath, Name, Section, as_list, duration
+from monitor.config.base import Duration, FilePath, Name, Section, as_list, duration, raise_problems
 from monitor.config.kafka_options import confluent_options, kafka_python_options
+from monitor.config.kafka_rules import confluent_problems, kafka_python_problems
+from monitor.config.logins import MskIamSettings, OAuthSettings, protects_secrets
 from monitor.config.receivers import is_http
 from monitor.config.source import Topics
 
@@ -15,6 +17,10 @@ class SchemaRegistry(Section):
     """The registry's URL. It may hold `USER:PASSWORD@`."""
     ca_file: FilePath | None = None
     """The file with a private CA's certificate, in PEM format."""
+    oauth: bool = False
+    """Whether to send the registry the token of `kafka.oauth`."""
+    logical_cluster: Annotated[str, Field(pattern=r"^[!-~]+$")] | None = None
+    """With `oauth` on Confluent Cloud, the registry's own id, such as `lsrc-a1b2c3`."""
 
     @field_validator("url")
     @classmethod
@@ -22,6 +28,19 @@ class SchemaRegistry(Section):
         if not is_http(url.get_secret_value()):
             raise ValueError("should be a URL that starts with http:// or https://")
         return url
+
+    @model_validator(mode="after")
+    def _validate_login(self) -> Self:
+        url = self.url.get_secret_value()
+        if self.oauth and not protects_secrets(url):
+            raise ValueError(
+                "with `oauth`, the URL should start with https://, or the token would be sent in the clear"
+            )
+        if self.oauth and "@" in url:
+            raise ValueError("give `oauth` or a user in the URL, not both")
+        if self.logical_cluster and not self.oauth:
+            raise ValueError("`logical_cluster` needs `oauth: true`")
+        return self
 
 
 class KafkaSettings(Section):
@@ -41,6 +60,10 @@ class KafkaSettings(Section):
     of that name, and is for a single daemon."""
     options: dict[str, Any] = Field({}, repr=False)
     """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
+    oauth: OAuthSettings | None = None
+    """Logs in with OAuth client credentials, under either client."""
+    msk_iam: MskIamSettings | None = None
+    """Logs in to Amazon MSK with IAM, under either client. It needs the extra `msk`."""
     schema_registry: SchemaRegistry | None = None
     """A Confluent Schema Registry, for Avro, Protobuf, or JSON under a schema. Give its URL alone, or its keys."""
 
@@ -74,6 +97,18 @@ class KafkaSettings(Section):
         if "client" not in info.data:  # the client is invalid, and its error is reported instead
             return options
         return confluent_options(options) if info.data["client"] == "confluent" else kafka_python_options(options)
+
+    @model_validator(mode="after")
+    def _validate_connection(self) -> Self:
+        if self.oauth and self.msk_iam:
+            raise ValueError("give `oauth` or `msk_iam`, not both")
+        if self.schema_registry and self.schema_registry.oauth and not self.oauth:
+            raise_problems([(("schema_registry", "oauth"), "there is no `kafka.oauth` to get the token from")])
+        if self.options:
+            login = "oauth" if self.oauth else "msk_iam" if self.msk_iam else None
+            find_problems = confluent_problems if self.client == "confluent" else kafka_python_problems
+            raise_problems((("options", *at), text) for at, text in find_problems(self.options, login))
+        return self
 
     @model_validator(mode="after")
     def _require_separate_topics(self) -> Self:

@@ -186,6 +186,8 @@ class Settings(Section):
         """The tokens, passwords and receiver URLs, which no message may show."""
         registry, grafana = self.kafka and self.kafka.schema_registry, self.grafana
         yield from (token.get_secret_value() for token in (self.token, grafana and grafana.token) if token)
+        if self.kafka and self.kafka.oauth:
+            yield self.kafka.oauth.client_secret.get_secret_value()
         options = self.kafka.options if self.kafka else {}
         yield from (str(value) for name, value in options.items() if value and is_secret_option(name))
         yield from (receiver.url for receiver in self.notify)

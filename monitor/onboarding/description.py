@@ -29,6 +29,10 @@ def describe_settings(settings: Settings) -> Iterator[str]:
     if kafka := settings.kafka:
         topics = ", ".join(f"{topic} ({kind}s)" if kind else topic for topic, kind in settings.topics.items())
         yield f"Kafka at {','.join(kafka.servers)}: reads {topics}."
+        if kafka.oauth:
+            yield f"  Logs in with OAuth, as {kafka.oauth.client_id}. Only `check --topics` tries that."
+        if kafka.msk_iam:
+            yield f"  Logs in with IAM, in {kafka.msk_iam.region}. Only `check --topics` tries that."
     yield f"Listens on {settings.listen}, and keeps its state in {display_name(settings.state)}."
     yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
     yield from _routing(settings)

@@ -16,7 +16,7 @@ from monitor.ingest.files.location import DataFile
 from monitor.ingest.files.reader import Files
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
-from monitor.ingest.kafka.registry import Registry, RegistryDown
+from monitor.ingest.kafka.registry import RegistryDown, registry_for
 
 SAMPLE_SIZE = 50_000
 """The number of events to read from each file or topic."""
@@ -71,7 +71,7 @@ def read_topics(settings: Settings) -> tuple[list[Records], list[str]]:
     """Returns the first messages of each configured topic, and the names of missing topics. No offset is stored."""
     if not (kafka := settings.kafka):
         raise UserError("--topics: the configuration has no `kafka`.")
-    registry = Registry(kafka.schema_registry) if kafka.schema_registry else None
+    registry = registry_for(kafka)
     earliest, sample, missing = kafka.model_copy(update={"start": "earliest"}), [], []
     keyed = keyed_topics(settings)
     try:

@@ -1,17 +1,22 @@
 """Delivers simulated events to a daemon, to Kafka or to files. A sink is a function that takes a list of events."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from kafka import KafkaAdminClient, KafkaProducer
 from kafka.errors import KafkaError
 
 from monitor.api.client import DaemonClient
+from monitor.config.kafka import KafkaSettings
+from monitor.config.kafka_options import KAFKA_PYTHON_NAMES
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Kind
+from monitor.ingest.kafka.kafka_python import client_options
 from monitor.simulate.traffic import CONFIGURATION, Event
 
 log = logging.getLogger(__name__)
@@ -35,8 +40,15 @@ def to_daemon(client: DaemonClient) -> Sink:
 
 
 @contextmanager
-def to_kafka(servers: str) -> Iterator[Sink]:
-    """Yields a sink that produces to the topics `predictions` and `outcomes`, and creates them if they are missing."""
+def to_kafka(servers: str, login: KafkaSettings | None = None) -> Iterator[Sink]:
+    """Yields a sink that produces to the topics `predictions` and `outcomes`, and creates them if they are missing.
+
+    The login and the TLS options are those of `login`, if it is given.
+    """
+
+    def options(client: type) -> dict[str, Any]:
+        given = client_options(_for_kafka_python(login), client) if login else {}
+        return given | {"bootstrap_servers": servers.split(",")}
 
     def sink(events: list[Event]) -> None:
         futures = [
@@ -48,13 +60,25 @@ def to_kafka(servers: str) -> Iterator[Sink]:
             future.get()
 
     try:
-        with KafkaAdminClient(bootstrap_servers=servers.split(",")) as admin:
+        with KafkaAdminClient(**options(KafkaAdminClient)) as admin:
             if missing := set(_PLURALS.values()) - set(admin.list_topics()):
                 admin.create_topics({name: {"num_partitions": _PARTITIONS} for name in missing}, wait_for_metadata=True)
-        with KafkaProducer(bootstrap_servers=servers.split(","), linger_ms=20) as producer:
+        with KafkaProducer(**options(KafkaProducer), linger_ms=20) as producer:
             yield sink
     except KafkaError as error:
         raise UserError(f"Cannot send to Kafka at {servers}: {error}.") from None
+
+
+def _for_kafka_python(settings: KafkaSettings) -> KafkaSettings:
+    """Renames confluent-kafka's options for TLS and SASL, and drops its others. kafka-python is the only producer."""
+    if settings.client == "kafka-python":
+        return settings
+    if others := [name for name in settings.options if name not in KAFKA_PYTHON_NAMES and re.search("ssl|sasl", name)]:
+        raise UserError(f"`simulate` sends with kafka-python, which has nothing like the option {others[0]}.")
+    given = {ours: str(settings.options[name]) for name, ours in KAFKA_PYTHON_NAMES.items() if name in settings.options}
+    if "security_protocol" in given:
+        given["security_protocol"] = given["security_protocol"].strip().upper()
+    return settings.model_copy(update={"client": "kafka-python", "options": given})
 
 
 @contextmanager

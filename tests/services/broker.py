@@ -23,6 +23,7 @@ from tests.services.waiting import free_port
 JVM_OPTIONS = ("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 STARTED = b"Kafka Server started"
 TIMEOUT_MS = 60_000
+OAUTH_SCOPE = "kafka"
 
 SETTINGS = {
     "process.roles": "broker,controller",
@@ -109,9 +110,10 @@ class Broker:
 
 
 class SecureBroker(Broker):
-    """A broker that also listens on `secure_address`, with SASL/PLAIN over TLS.
+    """A broker that also listens on `secure_address`, with SASL over TLS.
 
-    Connect with `client_options`, or under confluent-kafka with `confluent_options`.
+    Connect with `client_options`, or under confluent-kafka with `confluent_options`. OAUTHBEARER takes an unsigned JWT
+    with the scope OAUTH_SCOPE, and the session ends when that expires.
     """
 
     def __init__(self, folder: Path):
@@ -144,8 +146,14 @@ class SecureBroker(Broker):
 
     def _settings(self) -> dict[str, object]:
         login = f'org.apache.kafka.common.security.plain.PlainLoginModule required user_monitor="{self._password}";'
+        oauth = (
+            "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+            f'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="{OAUTH_SCOPE}";'
+        )
         return super()._settings() | {
-            "sasl.enabled.mechanisms": "PLAIN",
+            "sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",
+            "listener.name.secure.oauthbearer.sasl.jaas.config": oauth,
+            "listener.name.secure.oauthbearer.connections.max.reauth.ms": 3_600_000,
             "listener.name.secure.plain.sasl.jaas.config": login,
             "ssl.keystore.type": "PKCS12",
             "ssl.keystore.location": self._keystore,

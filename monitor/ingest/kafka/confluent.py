@@ -8,6 +8,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import groupby
 from operator import methodcaller
 from typing import Any
@@ -27,24 +28,15 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from monitor.config.kafka import KafkaSettings
-from monitor.config.kafka_options import OWN_CONFLUENT_OPTIONS
-from monitor.core.times import SECOND, monotonic_us
+from monitor.config.kafka_options import CONFLUENT_DEFAULTS, OWN_CONFLUENT_OPTIONS
+from monitor.core.times import SECOND, monotonic_us, now
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.kafka.client import NO_TOPIC_ID, TIMEOUT_MS, ClientError, Headers, Messages, Partition, Topic
+from monitor.ingest.kafka.login import Login, login_for
 
 TIMEOUT_SECONDS = TIMEOUT_MS / 1000
 MAX_CONSUME_RECORDS = 5000
 """The most records to take from librdkafka at once, before their bytes are counted."""
-_DEFAULT_OPTIONS: dict[str, Any] = {
-    "client.id": "model-monitor",
-    "isolation.level": "read_committed",
-    "check.crcs": True,
-    "reconnect.backoff.max.ms": 1000,
-    "queued.max.messages.kbytes": 32 << 10,
-    # By default, a full queue stops fetching for a second, and a resumed partition waits half a second for its turn.
-    "fetch.queue.backoff.ms": 20,
-    "fetch.wait.max.ms": 200,
-}
 _PROBE_OPTIONS = {"fetch.wait.max.ms": 10, "fetch.error.backoff.ms": 10, "queued.min.messages": 1}
 _DAMAGE = {
     KafkaError._BAD_MSG: "its Kafka batch is damaged",
@@ -77,7 +69,9 @@ class ConfluentClient:
             "logger": _library_log,
             "error_cb": note_error,
         }
-        self._options: dict[str, Any] = {**_DEFAULT_OPTIONS, **settings.options, **OWN_CONFLUENT_OPTIONS, **own}
+        self._login = login_for(settings)
+        defaults = CONFLUENT_DEFAULTS | (_login_options(self._login) if self._login else {})
+        self._options: dict[str, Any] = {**defaults, **settings.options, **OWN_CONFLUENT_OPTIONS, **own}
         self._isolation = IsolationLevel[str(self._options["isolation.level"]).strip().upper()]
         self._consumer: Consumer | None = None
         self._positions: dict[Partition, int] = {}
@@ -266,7 +260,21 @@ class ConfluentClient:
     def _explain(self, error: KafkaError, subject: str = "") -> ClientError:
         """Add why a connection last failed. librdkafka retries a refused login, and then gives a bare timeout."""
         self._admin.poll(0)
-        return ClientError(subject + ". ".join([error.str(), *self._causes]), error.code() not in _REFUSALS)
+        # The library drops the text of an error that its callback for tokens raises.
+        causes = [*self._causes, self._login.problem if self._login else None]
+        return ClientError(subject + ". ".join([error.str(), *filter(None, causes)]), error.code() not in _REFUSALS)
+
+
+def _login_options(login: Login) -> dict[str, Any]:
+    """Return the options that log in with tokens. Raises LoginError without one, where the library times out."""
+    login.token()
+    return {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": partial(_give_token, login)}
+
+
+def _give_token(login: Login, _config: str | None) -> tuple[str, float, str, dict[str, str]]:
+    """Return a token, its expiry in seconds since the epoch, a principal that no broker sees, and the extensions."""
+    token = login.token()
+    return token.text, (now() + token.remaining) / SECOND, "model-monitor", login.extensions
 
 
 def _offset(message: Message) -> int:

@@ -17,6 +17,7 @@ from monitor.core.times import SECOND, WallClock
 from monitor.ingest.batch import NO_TIME, Kind, Records
 from monitor.ingest.kafka.client import Client, ClientError, Messages, Partition
 from monitor.ingest.kafka.kafka_python import KafkaPythonClient
+from monitor.ingest.kafka.login import login_for
 from monitor.ingest.kafka.messages import as_records
 from monitor.ingest.kafka.registry import Registry
 from monitor.ingest.kafka.watermarks import WatermarkTracker
@@ -82,7 +83,8 @@ class Polled:
 
 
 def client_class(settings: KafkaSettings) -> Callable[[KafkaSettings], Client]:
-    """Return the client that `kafka.client` names. Raises UserError if its library is not installed."""
+    """Return the client that `kafka.client` names. Raises UserError if it or its login lacks a library."""
+    login_for(settings)
     if settings.client == "kafka-python":
         return KafkaPythonClient
     try:

@@ -9,41 +9,68 @@ from weakref import WeakSet
 
 import numpy as np
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
-from kafka.errors import KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError, for_code
+from kafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError, for_code
 from kafka.net.compat import KafkaNetClient
 from kafka.net.manager import KafkaConnectionManager
+from kafka.net.sasl.oauth import AbstractTokenProvider
 from kafka.net.selector import NetworkSelector
 
 from monitor.config.kafka import KafkaSettings
-from monitor.config.kafka_options import OWN_KAFKA_PYTHON_OPTIONS
+from monitor.config.kafka_options import KAFKA_PYTHON_DEFAULTS, OWN_KAFKA_PYTHON_OPTIONS
 from monitor.core.times import monotonic_us
 from monitor.ingest.kafka.batches import UnreadableValue, checked_batches
 from monitor.ingest.kafka.client import NO_TOPIC_ID, TIMEOUT_MS, ClientError, Messages, Partition, Topic
+from monitor.ingest.kafka.login import Login, login_for
+from monitor.ingest.kafka.tokens import LoginError
 
 MAX_POLL_RECORDS = 2000
 """The most records to take from the client at once.
 
 The client itself limits a fetch by its compressed size, which says little about the memory that its records take.
 """
-_DEFAULT_OPTIONS = {
-    "client_id": "model-monitor",
-    "isolation_level": "read_committed",
-    "bootstrap_timeout_ms": 5000,
-    "request_timeout_ms": 15_000,
-    "reconnect_backoff_max_ms": 1000,
-    "max_partition_fetch_bytes": 4 << 20,
-    "metrics_enabled": False,
-}
 _CLOSED_BY_BROKER = ("socket disconnected",)
 """The arguments of the client's error when the broker closes a socket. That error has no type of its own."""
-_CLOSED_BY_BROKER_HINT = "A broker also hangs up when authentication fails or it expects TLS: check `kafka.options`"
+_CLOSED_BY_BROKER_HINT = (
+    "A broker also hangs up when authentication fails or it expects TLS: check `kafka.options` and the login"
+)
 """A hint is needed because the client drops the broker's own reason if it arrives together with the disconnect."""
 
 
 def client_options(settings: KafkaSettings, client: Any) -> dict[str, Any]:
-    """Return the configured options that a kafka-python client class, such as KafkaConsumer, accepts."""
-    options = _DEFAULT_OPTIONS | settings.options | OWN_KAFKA_PYTHON_OPTIONS | {"bootstrap_servers": settings.servers}
+    """Return the configured options that a kafka-python client class, such as KafkaConsumer, accepts.
+
+    Raises KafkaError if the settings have a login that gets no token. The client would only time out.
+    """
+    options = dict(KAFKA_PYTHON_DEFAULTS)
+    if login := login_for(settings):
+        provider = _TokenProvider(login)
+        provider.token()
+        options |= {"security_protocol": "SASL_SSL", "sasl_mechanism": "OAUTHBEARER"}
+        options["sasl_oauth_token_provider"] = provider
+    options |= {name: value for name, value in settings.options.items() if value is not None}
+    options |= OWN_KAFKA_PYTHON_OPTIONS | {"bootstrap_servers": settings.servers}
     return {name: value for name, value in options.items() if name in client.DEFAULT_CONFIG}
+
+
+class _NoToken(KafkaConnectionError):  # type: ignore[misc]
+    """The library connects again after this kind of error, whereas it gives up after a failed authentication."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, login: Login) -> None:
+        self._login = login
+
+    def token(self) -> str:
+        try:
+            return self._login.token().text
+        except LoginError as error:
+            raise _NoToken(str(error)) from None
+
+    def extensions(self) -> dict[str, str]:
+        return self._login.extensions
 
 
 class KafkaPythonClient:

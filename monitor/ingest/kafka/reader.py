@@ -14,7 +14,7 @@ from monitor.config.kafka import KafkaSettings
 from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics, client_class
-from monitor.ingest.kafka.registry import Registry
+from monitor.ingest.kafka.registry import registry_for
 from monitor.store.logs import Offsets
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Reader:
         self._only = only
         self._keyed = keyed
         self._publishes = publishes and only is None
-        self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
+        self._registry = registry_for(settings)
         self._servers = ",".join(settings.servers)
         self._polls: queue.Queue[Polled] = queue.Queue(MAX_QUEUED_POLLS)
         self._stopping = threading.Event()

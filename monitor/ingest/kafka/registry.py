@@ -24,12 +24,14 @@ from uuid import UUID
 import requests
 from urllib3.exceptions import HTTPError
 
-from monitor.config.kafka import SchemaRegistry
+from monitor.config.kafka import KafkaSettings, SchemaRegistry
 from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, monotonic_us
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.json import excerpt, read_json
 from monitor.ingest.kafka.avro import NamedTypes, TooLarge, avro_reader
+from monitor.ingest.kafka.login import Login, login_for
+from monitor.ingest.kafka.tokens import LoginError
 
 TIMEOUT_SECONDS = 10
 MAX_REPLY_BYTES = 4 << 20
@@ -85,13 +87,14 @@ class _Reply:
 class Registry:
     """Decodes messages, fetching each schema from the registry once."""
 
-    def __init__(self, settings: SchemaRegistry) -> None:
+    def __init__(self, settings: SchemaRegistry, login: Login | None = None) -> None:
         if not (find_spec("fastavro") or (find_spec("google") and find_spec("google.protobuf"))):
             raise UserError(
                 "`kafka.schema_registry` needs the extra `avro` or `protobuf`: "
                 "pip install '.[avro,protobuf]' in the project."
             )
         self._settings = settings
+        self._login = login
         self._readers: dict[bytes, _Reader] = {}  # by prefix
         self._unavailable: dict[bytes, tuple[int, str]] = {}  # by prefix: the monotonic time of giving up, and why
         self._failures_by_route: Counter[str] = Counter()
@@ -231,12 +234,30 @@ class Registry:
                 raise RegistryDown(problem)
         raise _SchemaUnavailable(problem)
 
+    def _bearer(self, login: Login) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
+        """Return what adds the token to a request, with the ids that Confluent Cloud needs. Raises RegistryDown."""
+        try:
+            headers = {"Authorization": f"Bearer {login.token().text}"}
+        except LoginError as error:
+            raise RegistryDown(f"there is no token for the schema registry: {error}") from None
+        if self._settings.logical_cluster:
+            headers["target-sr-cluster"] = self._settings.logical_cluster
+        if pool := login.extensions.get("identityPoolId"):
+            headers["Confluent-Identity-Pool-Id"] = pool
+
+        def add_headers(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers.update(headers)
+            return request
+
+        return add_headers
+
     def _request(self, route: str) -> _Reply:
         """Send one GET, within limits on time and size. The URL may hold a password, so no summary quotes it."""
         url, ca_file = self._settings.url.get_secret_value().rstrip("/"), self._settings.ca_file
+        auth = self._bearer(self._login) if self._login else None
         verify, deadline, content = str(ca_file) if ca_file else True, monotonic() + TIMEOUT_SECONDS, bytearray()
         try:
-            with requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply:
+            with requests.get(url + route, auth=auth, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply:
                 while block := reply.raw.read1(1 << 16, decode_content=True):
                     content += block
                     if len(content) > MAX_REPLY_BYTES:
@@ -271,3 +292,10 @@ def _descriptor(entry: dict[str, Any]) -> bytes:
         raise _SchemaUnavailable(
             "the registry gave .proto text, and Protobuf needs a registry that supports `format=serialized`"
         ) from None
+
+
+def registry_for(kafka: KafkaSettings) -> Registry | None:
+    """Return the registry that the settings name, if any, with Kafka's login if it asks for that."""
+    if not (settings := kafka.schema_registry):
+        return None
+    return Registry(settings, login_for(kafka) if settings.oauth else None)

@@ -67,8 +67,9 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
     read_routes()
 
     produce(kafka.address, topic, [b"\0\0\0\0\1"])
-    unusable = {"api_version": "${MISPLACED}"}
-    for change, cause in [({}, "schema registry"), ({"options": reading["options"] | unusable}, "${MISPLACED}")]:
+    unusable = {"bootstrap_servers": "127.0.0.1:${MISPLACED}"}
+    oauth = {"token_url": f"http://{at}", "client_id": "monitor", "client_secret": "hush-oauth"}
+    for change, cause in [({}, "schema registry"), ({"oauth": oauth}, "token server"), (unusable, "${MISPLACED}")]:
         grafana = {"url": f"http://user:hush-login@{nobody}"}
         daemon.configure(settings | {"kafka": reading | change, "grafana": grafana})
         assert daemon.post("/-/reload", headers=key).ok
@@ -125,6 +126,7 @@ def test_no_setting_quotes_a_value_from_the_environment(tmp_path, monkeypatch, s
         "kafka: {bootstrap_servers: 'u:hush@h:1'}",
         "kafka: {bootstrap_servers: 'h:1', schema_registry: 'http://u:hush/x@h'}",
         "kafka: {bootstrap_servers: 'h:1', options: {sasl_plain_password=hush}}",
+        "kafka: {bootstrap_servers: 'h:1', oauth: {token_url: 'https://u:hush@h', client_secret:hush}}",
         "kafka: {bootstrap_servers: 'h:1', options: {sasl.password: hush}}",
         "kafka: {bootstrap_servers: 'h:1', options: {security_protocol: hush}}",
     ],

@@ -4,7 +4,12 @@ The file has a broker of its own, since one test stops it.
 """
 
 import json
-from contextlib import ExitStack, closing, suppress
+import re
+import socket
+import ssl
+from contextlib import ExitStack, closing, contextmanager, suppress
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+from threading import Thread
 from typing import NamedTuple
 
 import pytest
@@ -16,11 +21,14 @@ from monitor.core.times import HOUR, MINUTE, SECOND, WallClock, now
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint, client_class
+from monitor.ingest.kafka.login import login_for
 from monitor.ingest.kafka.messages import partitions_of
 from monitor.ingest.kafka.reader import Reader
 from tests.running import command, produce
 from tests.scenario.limits.test_kafka_batches import RECORDS_AT, send_damaged
+from tests.services.identity import CLIENT_SECRET, TokenServer, use_made_up_aws_credentials, verify_msk_token
 from tests.services.waiting import wait_for
+from tests.system.cluster.workers import clustered, report_after, settle
 
 CLIENTS = ("kafka-python", "confluent")
 
@@ -392,3 +400,142 @@ def test_an_outage_is_reported_and_holds_the_watermark_and_then_reading_goes_on(
     send(broker, topic, range(5, 10))
     for reading in readings:
         assert (reading.catch_up().numbers, reading.reader.problem) == ([*range(10)], None)
+
+
+@pytest.fixture
+def tokens():
+    with TokenServer() as server:
+        yield server
+
+
+def logging_in(broker, client, oauth):
+    """Returns the keys of `kafka` for the secure listener. They name neither the protocol nor the mechanism."""
+    trust = {"ssl.ca.location" if client == "confluent" else "ssl_cafile": broker.client_options["ssl_cafile"]}
+    return {"bootstrap_servers": broker.secure_address, "options": trust, "oauth": oauth}
+
+
+def test_reading_outlasts_its_tokens(broker, read_with, tokens):
+    """The broker ends a session when its token expires, so only a renewal lets the readers go on."""
+    tokens.lifetime, topic = 4, broker.topic()
+    send(broker, topic, range(5))
+    readings = [read_with(each, topic, **logging_in(broker, each, tokens.login())).catch_up() for each in CLIENTS]
+    expired_at = now() + tokens.lifetime * SECOND
+    while now() < expired_at:
+        for reading in readings:
+            reading.catch_up()
+    send(broker, topic, range(5, 10))
+    assert [reading.catch_up().numbers for reading in readings] == [[*range(10)]] * 2
+    assert len(tokens.issued) > 1
+
+
+def test_reading_stops_with_the_cause_when_no_token_comes_and_then_goes_on(broker, read_with, tokens, monkeypatch):
+    monkeypatch.setattr("monitor.ingest.kafka.login.MAX_RETRY_DELAY", SECOND)
+    monkeypatch.setattr("monitor.ingest.kafka.confluent.TIMEOUT_SECONDS", 2)
+    monkeypatch.setattr("monitor.ingest.kafka.kafka_python.TIMEOUT_MS", 2000)
+    tokens.lifetime, topic = 3, broker.topic()
+    send(broker, topic, range(5))
+    readings = [read_with(each, topic, **logging_in(broker, each, tokens.login())).catch_up() for each in CLIENTS]
+    tokens.reply = 503, b""
+
+    def both_name_the_cause():
+        for reading in readings:
+            reading.polls += reading.reader.take()
+        return all(f":{tokens.server_port} answered 503" in (reading.reader.problem or "") for reading in readings)
+
+    wait_for(both_name_the_cause, "the cause")
+    send(broker, topic, range(5, 10))
+    tokens.lifetime, tokens.reply = 3600, None
+    for reading in readings:
+        assert (reading.catch_up().numbers, reading.reader.problem) == ([*range(10)], None)
+
+
+def test_a_wrong_secret_shows_in_readiness_until_it_is_right(broker, client, tokens, start_daemon):
+    topic, tokens.secret = broker.topic(), "another"
+    produce(broker.address, topic, [{"id": at, "score": 0.5} for at in range(37)])
+    kafka = logging_in(broker, client, tokens.login()) | {"client": client, "predictions": topic, "group": topic}
+    daemon = start_daemon({"kafka": kafka, "models": {"m": {"task": "binary"}}})
+    wait_for(lambda: "answered 401 (invalid_client)" in daemon.get("/-/ready").text, "the cause")
+    ready, refused = daemon.get("/-/ready"), command("check", daemon.config, "--topics")
+    assert (ready.status_code, refused.returncode, daemon.series("kafka_up")) == (503, 2, [0])
+    assert "invalid_client" in refused.stderr
+    tokens.secret = CLIENT_SECRET
+    wait_for(lambda: daemon.get("/-/ready").ok and daemon.report()["events"]["accepted"] == 37, "the events")
+    checked = command("check", daemon.config, "--topics")
+    assert (checked.returncode, checked.stderr) == (0, "")
+    daemon.process.stop()
+    shown = "".join([ready.text, refused.stdout, refused.stderr, checked.stdout, daemon.log])
+    assert [text for text in ("hush", "Traceback", *tokens.issued) if text in shown] == []
+
+
+@contextmanager
+def tapped(broker):
+    """Yields an address that passes plain connections on to the secure listener, and the blocks that clients sent."""
+    sent, context = [], ssl.create_default_context(cafile=broker.client_options["ssl_cafile"])
+    host, port = broker.secure_address.split(":")
+
+    class Relay(BaseRequestHandler):
+        def handle(self):
+            with (
+                suppress(OSError),
+                context.wrap_socket(socket.create_connection((host, port)), server_hostname=host) as to,
+            ):
+                while len(size := self.request.recv(4, socket.MSG_WAITALL)) == 4:
+                    sent.append(request := self.request.recv(int.from_bytes(size), socket.MSG_WAITALL))
+                    to.sendall(size + request)
+                    with to.makefile("rb") as replies:
+                        self.request.sendall((size := replies.read(4)) + replies.read(int.from_bytes(size)))
+
+    with ThreadingTCPServer((host, 0), Relay) as server:
+        server.daemon_threads = True
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"{host}:{server.server_address[1]}", sent
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("login", ["oauth", "msk_iam"])
+def test_the_broker_is_sent_the_token_and_the_extensions(broker, read, client, tokens, login, monkeypatch, tmp_path):
+    use_made_up_aws_credentials(monkeypatch, tmp_path)
+    extensions = {"logicalCluster": "lkc-1", "identityPoolId": "pool-1"}
+    region = f"made-up-{CLIENTS.index(client)}"
+    keys = {"oauth": tokens.login(extensions=extensions), "msk_iam": {"region": region}}[login]
+    options = {"security.protocol" if client == "confluent" else "security_protocol": "SASL_PLAINTEXT"}
+    with tapped(broker) as (address, sent):
+        # The token is signed now, with the made-up keys, since the reader may outlast them.
+        settings = KafkaSettings(bootstrap_servers=address, client=client, options=options, **{login: keys})
+        login_for(settings).token()
+        read(broker.topic(), bootstrap_servers=address, options=options, **{login: keys})
+        found = wait_for(lambda: re.search(rb"n,,\x01(auth=.*?)\x01\x01", b"".join(sent)), "the login")
+    pairs = dict(pair.split("=", 1) for pair in found[1].decode().split("\x01"))
+    token = pairs.pop("auth").removeprefix("Bearer ")
+    if login == "oauth":
+        assert ([token], pairs) == (tokens.issued, extensions)
+    else:
+        verify_msk_token(token, region)
+
+
+def test_simulate_logs_in_as_a_configuration_does(broker, client, tokens, tmp_path):
+    kafka, config = logging_in(broker, client, tokens.login()) | {"client": client}, tmp_path / "monitor.yml"
+    config.write_text(json.dumps({"kafka": kafka, "models": ["m"]}))
+    done = command("simulate", "--kafka", broker.secure_address, "--login", config, "--duration", "1s", "--rate", "50")
+    with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
+        assert {"predictions", "outcomes"} <= {*admin.list_topics()}, done.stderr
+        admin.delete_topics(["predictions", "outcomes"])
+    assert (done.returncode, len(tokens.issued)) == (0, 1)
+
+
+def test_a_cluster_logs_in_with_every_client_that_it_makes(broker, tokens, postgres, start_daemon):
+    topics = broker.topic(), broker.topic()
+    settings = clustered(broker, postgres.database(), topics, models={"m": {"task": "binary"}})
+    settings["kafka"] |= logging_in(broker, "kafka-python", tokens.login())
+    tokens.lifetime, tokens.secret = 4, "another"
+    worker = start_daemon(settings)
+    wait_for(lambda: "invalid_client" in worker.get("/-/ready").text, "the cause")
+    tokens.secret = CLIENT_SECRET
+    settle([worker])
+    issued = len(tokens.issued)
+    wait_for(lambda: len(tokens.issued) > issued + 1, "the sessions to be renewed")
+    produce(broker.address, topics[0], [{"id": at, "score": 0.5} for at in range(37)])
+    assert report_after(worker, 37)["events"]["accepted"] == 37
+    assert [text for text in ("hush", "Traceback", *tokens.issued) if text in worker.log] == []

@@ -67,7 +67,7 @@ def test_a_wrong_option_is_explained(configure, client, options, words):
 def test_right_options_are_kept_and_their_secrets_hidden(configure, capfd):
     names = ["sasl.password", "ssl.key.password", "sasl.oauthbearer.client.secret", "sasl.oauthbearer.config"]
     secrets = {name: f"hidden-{at}-value" for at, name in enumerate([*names, "ssl.key.pem"])}
-    options = secrets | {"security.protocol": "SASL_SSL", "fetch.wait.max.ms": "50", "sasl.username": "the-user"}
+    options = secrets | {"security.protocol": "PLAINTEXT", "fetch.wait.max.ms": "50", "sasl.username": "the-user"}
     settings = configure(options)
     assert settings.kafka.options == options
     assert KNOWN_SECRETS.hide(" ".join([*secrets.values(), "the-user"])) == "*** " * len(secrets) + "the-user"

@@ -16,6 +16,7 @@ from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.service import Service
 from tests.driver import alike, records, values
 from tests.running import produce
+from tests.services.identity import make_certificate
 from tests.services.waiting import free_port, wait_for
 from tests.settings import EVERY_SETTING, changed
 
@@ -102,6 +103,13 @@ OF_KAFKA = {
     "models.*.predictions.topics": lambda _, topics: topics["predictions"],
     "models.*.outcomes.topics": lambda _, topics: topics["outcomes"],
 }
+OF_A_LOGIN = {
+    **{"kafka.oauth.token_url": f"http://{NOBODY}/other", "kafka.oauth.client_id": "another"},
+    **{"kafka.oauth.client_secret": "another", "kafka.oauth.scope": "another", "kafka.oauth.audience": "another"},
+    **{"kafka.oauth.extensions": {"another": "one"}, "kafka.oauth.ca_file": "ca.pem"},
+    **{"kafka.schema_registry.oauth": True, "kafka.schema_registry.logical_cluster": "lsrc-1"},
+    "kafka.msk_iam.region": "eu-west-2",
+}
 REMEDIES = {"Restart": "takes a restart", "Refused": "another model name or `state` folder"}
 
 
@@ -171,7 +179,9 @@ def totals(report):
 
 
 def test_every_setting_is_tried_and_documented():
-    assert sorted([*CHANGES, *OF_KAFKA, *(f"cluster.{key}" for key in OF_A_CLUSTER)]) == sorted(EVERY_SETTING)
+    assert sorted([*CHANGES, *OF_KAFKA, *OF_A_LOGIN, *(f"cluster.{key}" for key in OF_A_CLUSTER)]) == sorted(
+        EVERY_SETTING
+    )
     assert {*map(documented, EVERY_SETTING)} == {*REMEDIES, "At once", "From then on", "Starts again"}
 
 
@@ -263,6 +273,20 @@ def test_the_kafka_reader_goes_on_unless_its_settings_change(tmp_path, kafka):
         assert source.reader is reader
         daemon.reload(changed(settings, {"kafka.outcomes": kafka.topic()}))
         assert source.reader is not reader
+
+
+def test_a_changed_login_starts_a_new_reader(tmp_path, monkeypatch):
+    monkeypatch.setattr("monitor.ingest.kafka.reader.Reader._run", lambda _: None)
+    make_certificate(tmp_path / "ca.pem", tmp_path / "key.pem")
+    oauth = {"token_url": f"http://{NOBODY}", "client_id": "first", "client_secret": "first"}
+    kafka = {"bootstrap_servers": NOBODY, "oauth": oauth, "schema_registry": {"url": f"http://{NOBODY}"}}
+    settings = {"kafka": kafka, "models": {"m": {"task": "binary"}}}
+    with running(tmp_path, settings) as daemon:
+        for setting, value in OF_A_LOGIN.items():
+            instead = {"kafka.oauth": None, "kafka.schema_registry": None} if "msk_iam" in setting else {}
+            settings, reader = changed(settings, {setting: value} | instead), daemon.service.writer.state.source.reader
+            daemon.reload(settings)
+            assert daemon.service.writer.state.source.reader is not reader, setting
 
 
 def test_no_change_of_kafka_skips_a_record_or_reads_one_again(tmp_path, kafka):

@@ -1,0 +1,96 @@
+"""Defines the settings of the two logins that give Kafka a token: OAuth client credentials, and Amazon MSK's IAM."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, SecretStr, field_validator
+
+from monitor.config.base import Address, FilePath, Name, Section, as_list, raise_problems
+from monitor.config.receivers import is_http
+
+_Text = Annotated[str, Field(min_length=1, max_length=2000)]
+
+
+def protects_secrets(url: str) -> bool:
+    """Say whether a request to a URL is encrypted, or stays on this machine."""
+    parts = urlsplit(url)
+    # `requests` ends the host at a backslash, and `urlsplit` does not.
+    return parts.scheme == "https" or ("\\" not in url and Address(parts.hostname or "", 0).is_loopback)
+
+
+class OAuthSettings(Section):
+    token_url: str
+    """The identity provider's token endpoint. It must be `https://`, unless it is on loopback."""
+    client_id: Name
+    """The id of the client that the identity provider has registered."""
+    client_secret: SecretStr
+    """That client's secret."""
+    scope: Annotated[tuple[_Text, ...], BeforeValidator(as_list)] = ()
+    """The scope to ask for, or a list of scopes."""
+    audience: _Text | None = None
+    """The audience to ask for, which some providers need."""
+    extensions: dict[str, str] = Field({})
+    """SASL extensions, which go to the brokers with the token, such as Confluent Cloud's `logicalCluster` and
+    `identityPoolId`."""
+    ca_file: FilePath | None = None
+    """The file with the certificate of the identity provider's private CA, in PEM format."""
+
+    def __hash__(self) -> int:
+        """Leave out `extensions`, since a dict has no hash."""
+        return hash((self.token_url, self.client_id))
+
+    @field_validator("token_url")
+    @classmethod
+    def _validate_url(cls, url: str) -> str:
+        if not is_http(url := url.strip()) or re.search(r"[@#\\\s]", url):
+            raise ValueError("should be like https://HOST[:PORT]/PATH, with no user or password")
+        if not protects_secrets(url):
+            raise ValueError("should start with https://, or the secret would cross the network in the clear")
+        return url
+
+    @field_validator("client_secret")
+    @classmethod
+    def _validate_secret(cls, secret: SecretStr) -> SecretStr:
+        """Strip the secret, since one that came from a file often ends in a newline."""
+        text = secret.get_secret_value().strip()
+        if not text or not text.isprintable():
+            raise ValueError("should be one line of text")
+        return SecretStr(text)
+
+    @field_validator("extensions")
+    @classmethod
+    def _validate_extensions(cls, extensions: dict[str, str]) -> dict[str, str]:
+        """Apply the grammar of RFC 7628, by which a broker parses the login."""
+        for name, value in extensions.items():
+            if not re.fullmatch("[A-Za-z]+", name) or name == "auth":
+                raise_problems([((name,), "a name has only letters, as in logicalCluster, and is not `auth`")])
+            if not re.fullmatch("[!-~][ -~]*", value):
+                raise_problems([((name,), "should be one line of ASCII text")])
+        return extensions
+
+    @field_validator("ca_file")
+    @classmethod
+    def _require_certificate(cls, path: Path | None) -> Path | None:
+        try:
+            if path:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        except ssl.SSLError:
+            raise ValueError(f"{path} holds no certificate in PEM format") from None
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        return path
+
+
+class MskIamSettings(Section):
+    region: str
+    """The AWS region of the brokers, such as `eu-west-1`."""
+
+    @field_validator("region")
+    @classmethod
+    def _validate_region(cls, region: str) -> str:
+        if not re.fullmatch(r"[a-z]+(-[a-z]+)+-[0-9]+", region):
+            raise ValueError("should be an AWS region, such as eu-west-1")
+        return region
