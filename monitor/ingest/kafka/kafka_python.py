@@ -76,6 +76,7 @@ class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
 class KafkaPythonClient:
     def __init__(self, settings: KafkaSettings) -> None:
         self._group = settings.group
+        self._login = login_for(settings)
         self._disconnect_cause = ""
         self._last_record_bytes: int | None = None
         network = partial(_network_client, self._note_disconnect)
@@ -158,7 +159,10 @@ class KafkaPythonClient:
         try:
             yield
         except KafkaError as error:
-            raise ClientError(f"{error}. {self._disconnect_cause}".strip(". "), error.retriable) from error
+            # A broker hangs up when a token expires, and the cause is then that there is no new one.
+            cause = (self._login.problem if self._login else None) or self._disconnect_cause
+            text = str(error) if cause in str(error) else f"{error}. {cause}"
+            raise ClientError(text.strip(". "), error.retriable) from error
 
     def _note_disconnect(self, error: Exception) -> None:
         """Keep the reason why a socket closed, to explain the bare timeout that the client raises afterwards."""
