@@ -13,6 +13,10 @@ TIMEOUT_SECONDS = 60
 _TOKEN_REMEDY = "Give the daemon's token with --token, or in MONITOR_TOKEN."
 
 
+class TooMuchAtOnce(UserError):
+    """The daemon has refused a request whole for its size, and may take its events in several."""
+
+
 class DaemonClient:
     """Makes blocking requests, and raises UserError with a remedy for any failure."""
 
@@ -65,7 +69,8 @@ class DaemonClient:
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
             detail = _TOKEN_REMEDY if reply.status_code == 401 else detail
-            raise UserError(f"{url} answered {reply.status_code}: {detail}")
+            error = TooMuchAtOnce if reply.status_code == 413 else UserError
+            raise error(f"{url} answered {reply.status_code}: {detail}")
         return answer
 
     def _request(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Response:

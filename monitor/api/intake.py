@@ -19,6 +19,7 @@ from monitor.engine.counts import Counts
 from monitor.ingest import kserve_events
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
+from monitor.ingest.parts import TooMany, cut_into_parts
 from monitor.report.build import event_counts
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.service import Service
@@ -111,13 +112,15 @@ class Intake:
         is_history = request.query_params.get("history") == "true"
         headers = _as_kafka_headers(request.headers, is_escaped=media != _LOGGED)
 
-        def task(post: Post) -> tuple[Counts, list[Reject]]:
+        def task(post: Post) -> tuple[Counts, list[Reject]] | TooMany:
             whole = replace(
                 _to_records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
             )
             counts, listed = Counts(), list[Reject]()
-            for offset in range(0, len(whole.payloads), EVENT_BATCH_SIZE):
-                part = slice(offset, offset + EVENT_BATCH_SIZE)
+            parts = cut_into_parts(whole, self._service.settings.models.values(), EVENT_BATCH_SIZE, MAX_EVENTS)
+            if isinstance(parts, TooMany):
+                return parts
+            for part in parts:
                 batch_counts, rejects = post(
                     replace(whole, payloads=whole.payloads[part], positions=whole.positions[part])
                 )
@@ -125,7 +128,10 @@ class Intake:
                 listed += rejects[: MAX_REJECTS_IN_ANSWER - len(listed)]
             return counts, listed
 
-        return await asyncio.wrap_future(self._service.accept(task))
+        result = await asyncio.wrap_future(self._service.accept(task))
+        if isinstance(result, TooMany):
+            raise Refusal("too_many_events", result.detail)
+        return result
 
 
 def _as_kafka_headers(headers: Headers, is_escaped: bool) -> dict[str, str]:

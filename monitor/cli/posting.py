@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from monitor.api.client import TooMuchAtOnce
 from monitor.cli.printing import ProgressDisplay
 from monitor.engine.counts import STATUSES
 from monitor.ingest.batch import Document, Kind, Reject, Unreadable
@@ -26,7 +27,7 @@ class Poster:
         self._places: list[tuple[Callable[[int], str], int]] = []
         self._size = 0
         self.counts = Counter[str]()
-        """The rows by status. `late predictions` and `late outcomes` are counted besides."""
+        """The events by status. `late predictions` and `late outcomes` are counted besides."""
 
     @property
     def is_full(self) -> bool:
@@ -42,10 +43,21 @@ class Poster:
         self._size += len(self._lines[-1])
 
     def flush(self) -> None:
-        """Posts the collected rows, and returns once the daemon has stored them."""
-        if not self._lines:
-            return
-        answer = self._post(f"/v1/{self._kind}s?history=true", b"\n".join(self._lines))
+        """Posts the collected rows, and returns once the daemon has stored them.
+
+        A row may hold many events, which only the daemon can count. A request that it refuses for that is halved.
+        """
+        count = len(self._lines)
+        while self._lines:
+            try:
+                self._post_first(count)
+            except TooMuchAtOnce:
+                if count == 1:
+                    raise
+                count = (count + 1) // 2
+
+    def _post_first(self, count: int) -> None:
+        answer = self._post(f"/v1/{self._kind}s?history=true", b"\n".join(self._lines[:count]))
         self.counts.update({status: answer[status] for status in STATUSES})
         self.counts[f"late {self._kind}s"] += answer["late"]
         for reject in answer["rejects"]:
@@ -54,7 +66,8 @@ class Poster:
             self._display.rejected(Reject(**reject | {"origin": origin(position)}))
         listed = Counter(reject["reason"] for reject in answer["rejects"])
         self._display.reasons += Counter(answer["rejected_by_reason"]) - listed
-        self._lines, self._places, self._size = [], [], 0
+        self._lines, self._places = self._lines[count:], self._places[count:]
+        self._size = sum(map(len, self._lines))
 
 
 def describe_counts(counts: Counter[str]) -> str:

@@ -87,9 +87,10 @@ class Source(Section):
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`. Predictions may also be a
     [serving platform's](platforms.md) log: `kserve`. `sagemaker` is data capture for predictions, and ground truth for
     outcomes."""
-    each: Name | None = None
+    each: Name | Literal[False] | None = None
     """The path of a list in the message, each element of which is one event. Other paths then start at the element.
-    `$message.` reaches the rest of the message, and `$element` is the element itself."""
+    `$message.` reaches the rest of the message, and `$element` is the element itself. `false` says that a message is
+    one event, even where a path reads only the first entry of a list."""
     columns: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_COLUMNS)] = ()
     """Names for the values of a row that is a list or a single value, in order, such as `[amount, age]`."""
     where: Filter = Field({})
@@ -103,12 +104,12 @@ class Source(Section):
     @property
     def has_rows(self) -> bool:
         """Whether a message may hold several events."""
-        return self.each is not None or self.format not in ONE_EVENT_FORMATS
+        return bool(self.each) or self.format not in ONE_EVENT_FORMATS
 
     @property
     def is_plain(self) -> bool:
         """Whether a message is an event as it stands."""
-        return self.format == "plain" and self.each is None
+        return self.format == "plain" and not self.each
 
     @property
     def is_shared_by_services(self) -> bool:
@@ -134,9 +135,16 @@ class Source(Section):
             raise ValueError(f"{KSERVE_COMPONENT} should be one component, since each of them logs the same calls")
         return where
 
+    @field_validator("each", mode="before")
+    @classmethod
+    def _require_path(cls, path: object) -> object:
+        if not (path is None or path is False or (isinstance(path, str) and 0 < len(path) <= 200)):
+            raise ValueError("should be the path of a list, such as `predictions`, or false")
+        return path
+
     @field_validator("each")
     @classmethod
-    def _validate_each(cls, path: str | None, info: ValidationInfo) -> str | None:
+    def _validate_each(cls, path: str | Literal[False] | None, info: ValidationInfo) -> object:
         if path and info.data.get("format", "plain") not in ONE_EVENT_FORMATS:
             raise ValueError(f"`format: {info.data['format']}` splits a call into its rows already; remove `each`")
         if path and path.startswith(("$message", "$element")):
@@ -148,7 +156,7 @@ class Source(Section):
     @field_validator("columns")
     @classmethod
     def _validate_columns(cls, columns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        if columns and info.data.get("format") in ONE_EVENT_FORMATS and info.data.get("each", "") is None:
+        if columns and info.data.get("format") in ONE_EVENT_FORMATS and not info.data.get("each", True):
             raise ValueError("this names the values of a row, so it needs `each`, or a serving platform's `format`")
         if len(set(columns)) < len(columns):
             raise ValueError("a column is listed twice")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from monitor.config.source import Format, Source
@@ -53,8 +54,11 @@ def unpack(message: Document, source: Source, kind: Kind) -> Unpacked:
 def _elements(message: Document, path: str, source: Source) -> Unpacked:
     """Return an event for each element of the list at `path`. The list may be JSON text, and null is an empty one."""
     found = value_at(message, path, ABSENT)
-    with suppress(ValueError):
-        found = parse.structure(found)
+    if isinstance(found, str | float):
+        with suppress(ValueError, TypeError, RecursionError):
+            # Text may spell half a surrogate pair, which no event can hold. Encoding it raises.
+            msgspec.json.encode(parsed := parse.structure(found))
+            found = parsed
     rows: Unpacked
     if found is None:
         rows = []
@@ -112,17 +116,22 @@ def _as_event(row: Document | Unreadable) -> Document:
 
 def _within_shared_limit(events: Unpacked, paths: tuple[str, ...]) -> Unpacked:
     """Return a call's events, or one reject if a small message would make the decoder read a huge one."""
-    first = _as_event(events[0])
-    values = [*first[DEFAULTS].values(), *(value_at(first, path, None) for path in paths)]
-    size = sum(map(_size, values)) * len(events)
-    if size <= MAX_SHARED_SIZE:
+    if (size := shared_size(events, paths)) <= MAX_SHARED_SIZE:
         return events
     detail = (
         f"its {len(events):,} events each read {size // len(events):,} characters of the rest of the message, and the "
         f"limit is {MAX_SHARED_SIZE >> 20} MiB in all"
     )
+    first = _as_event(events[0])
     context = {key: value for key, value in first.items() if str(key).startswith("$") and key != ELEMENT}
     return [Unreadable("too_large", detail, "", context | {ROW: None})]
+
+
+def shared_size(events: Unpacked, paths: tuple[str, ...]) -> int:
+    """Return how many characters a call's events read in all, of their defaults and at the paths that they share."""
+    first = _as_event(events[0])
+    values = [*first[DEFAULTS].values(), *(value_at(first, path, None) for path in paths)]
+    return sum(map(_size, values)) * len(events)
 
 
 def _size(value: Any) -> int:

@@ -46,6 +46,8 @@ CHUNK_SIZE = 8192
 
 Each model that has events in a chunk adds a fixed cost, so a chunk has this many messages for each such model.
 """
+CALL_CHUNK_BYTES = 1 << 20
+"""Messages that may hold many events are decoded this many bytes at a time."""
 
 _Decoded = list[tuple[str, Kind, Events]]
 
@@ -105,17 +107,20 @@ class Decoder:
     def _decode(self, records: Records, latest: int, share: Share) -> Batch:
         source, size, start = (records.topic, records.kind), len(records.payloads), 0
         batch, parts = Batch(), defaultdict[tuple[str, Kind], list[Events]](list)
+        selecting = self.router.readers_of(records).selecting
+        has_calls = any(mapping.source.has_rows for _, mapping in selecting)
         while start < size:
             step = self._chunk_sizes.get(source, CHUNK_SIZE)
             # Chunks do nothing for rows that their source has already parsed. A short rest joins the last chunk.
             end = size if isinstance(records.payloads[start], dict) or size - start < 1.5 * step else start + step
+            if has_calls:
+                end = _end_of_calls(records.payloads, start)
             decoded, others = self._decode_chunk(_slice(records, start, end), latest, share)
             batch.extend(others)
             for name, kind, events in decoded:
                 parts[name, kind].append(events)
             start, self._chunk_sizes[source] = end, CHUNK_SIZE * max(len(decoded), 1)
         # The parts are in the router's order, whichever of them the first chunk had.
-        selecting = self.router.readers_of(records).selecting
         ranks = {(name, mapping.kind): rank for rank, (name, mapping) in enumerate(selecting)}
         ordered = sorted(parts, key=lambda part: ranks.get(part, len(ranks)))
         batch.events = [(name, _concatenate(parts[name, kind])) for name, kind in ordered]
@@ -143,7 +148,7 @@ class Decoder:
             for row, (reason, detail, value) in sorted(columns.problems.items()):
                 index = int(indexes[row])
                 event = columns.documents[row] if source.has_rows else None
-                rejects[index].append(_reject(records, index, reason, detail, name, kind, event, source.each))
+                rejects[index].append(_reject(records, index, reason, detail, name, kind, event, source.each or None))
                 if value is not None:
                     bad_values.append(BadValue(name, kind, reason, value))
         in_order = [reject for index in sorted(rejects) for reject in rejects[index]]
@@ -204,6 +209,15 @@ def _reject(
     return Reject(kind, origin, reason, detail[:MAX_EXCERPT_LENGTH], model, row_excerpt(row))
 
 
+def _end_of_calls(payloads: Sequence[object], start: int) -> int:
+    """Return where a chunk ends that starts at `start`. Parsed payloads count as empty, as their source bounds them."""
+    size, end = 0, start
+    while end < len(payloads) and size < CALL_CHUNK_BYTES:
+        size += len(payload) if isinstance(payload := payloads[end], bytes) else 0
+        end += 1
+    return end
+
+
 def _slice(records: Records, start: int, end: int) -> Records:
     if end - start == len(records.payloads):
         return records
@@ -229,6 +243,11 @@ def _concatenate(parts: Sequence[Events]) -> Events:
         concatenated([part.outcome_fields for part in parts if part.outcome_fields]),
         sum((part.data_warnings for part in parts), Counter()),
     )
+
+
+def reads_calls(settings: Settings) -> bool:
+    """Return whether some model reads messages that may hold many events."""
+    return any(model.predictions.has_rows or model.outcomes.has_rows for model in settings.models.values())
 
 
 def keyed_topics(settings: Settings) -> set[str]:

@@ -21,8 +21,8 @@ from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, MESSAGE, PROBLEM, ROW
 from monitor.ingest.envelopes import DEFAULTS, FORMATS_WITH_PATH, HEADERS, KEY, PATH, is_placeholder
 from monitor.ingest.objects import ABSENT, Dicts, Objects
-from monitor.ingest.parse import category, normalize, number
-from monitor.ingest.paths import IN_MESSAGE, follow, follow_each, is_shared, value_at
+from monitor.ingest.parse import category, normalize, number, short_repr
+from monitor.ingest.paths import IN_MESSAGE, Cut, find_cuts, follow, follow_each, is_shared, value_at
 from monitor.ingest.usual import NUMBER_TYPES, parse_usual, set_aside
 
 T = TypeVar("T")
@@ -30,6 +30,7 @@ INPUT_PARENTS = ("features", "segments")
 """The nested objects in which features and segments are looked for, before the event's top level."""
 VALUE_PARENTS = ("values",)
 """The same for business values."""
+OUTPUT_FIELDS = ("score", "prediction", "probabilities", "items")
 INHERITED_FIELDS = ("id", "model", "version", "ts", "arm", "unit", "event_id", "outcome_ts", "retract")
 """Under `each`, an element that lacks one of these fields takes its message's, unless `fields` gives it a path."""
 
@@ -73,6 +74,23 @@ class FieldMapping:
         return (*inherited, *sorted(filter(is_shared, self._all_paths))) if self.source.has_rows else ()
 
     @cached_property
+    def cuts(self) -> list[Cut]:
+        """The places where a path takes one entry of a list that may be a batch.
+
+        A batch shows in the outputs and the outcomes, so positional features are left alone. Where a message is split
+        already, only the paths that lead back into it can cut a batch, and any field's may.
+        """
+        settings, paths = self._settings, {name: own[0] for name, own in self._configured.items() if own}
+        if self.source.has_rows:
+            paths = {name: path for name, path in paths.items() if path.startswith(IN_MESSAGE)}
+            return [cut._replace(is_suspect=False) for cut in find_cuts(paths, self._all_paths) if cut.sibling_path]
+        names = [*settings.ml_task.label_fields, *settings.values]
+        if self.kind == "prediction":
+            names = [*OUTPUT_FIELDS, *settings.ml_task.output_fields]
+        paths = {name: path for name, path in paths.items() if name in names}
+        return [] if self.source.each is False else list(find_cuts(paths, self._all_paths))
+
+    @cached_property
     def where(self) -> dict[str, set[str | float]]:
         """The source's filter, with the allowed values in the form that `Columns.normalized` gives."""
         return {path: set(map(normalize, allowed)) for path, allowed in self.source.where.items()}
@@ -84,6 +102,7 @@ class FieldMapping:
         outputs = [*settings.ml_task.output_fields, *(f"proba_{name}" for name in settings.classes)]
         names = [*EVENT_FIELDS, *outputs, *inputs, *settings.values]
         paths = [*self._all_paths, *(path for name in names for path in self.paths(name))]
+        paths += [path for cut in self.cuts for path in (cut.list_path, cut.sibling_path) if path]
         nested = [(parent, name) for parent in INPUT_PARENTS for name in inputs]
         nested += [(parent, name) for parent in VALUE_PARENTS for name in (*EVENT_FIELDS, *settings.values)]
         flat = [(path,) for path in (*paths, *map(".".join, nested))]
@@ -269,7 +288,11 @@ class Columns:
                 results[at] = None if values[at] is None else parse(values[at])
             except ValueError as error:
                 results[at] = None
-                self.reject(rows[at] if rows else at, reason, f"{field}: {error}", values[at])
+                detail = f"{field}: {error}"
+                is_list = type(values[at]) is list and str(error).startswith(short_repr(values[at]))
+                if is_list and not self.mapping.source.has_rows:
+                    detail += "; if each entry is an event, set `each`"
+                self.reject(rows[at] if rows else at, reason, detail, values[at])
         return results
 
     def describe(self, name: str) -> str:

@@ -23,6 +23,7 @@ from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.calls import row_id
+from monitor.ingest.cut_lists import WARNINGS, find_cut_lists
 from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, Columns
 from monitor.ingest.paths import is_shared
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
@@ -51,6 +52,7 @@ class ModelDecoder:
         """
         for row, problem in columns.unreadable.items():
             columns.reject(row, problem.reason, problem.detail)
+        is_cut = find_cut_lists(columns)
         positions = records.positions[indexes]
         arrivals = None if records.arrivals is None else records.arrivals[indexes]
         read_at = None if records.read_at is None else records.read_at[indexes]
@@ -84,11 +86,12 @@ class ModelDecoder:
                 np.count_nonzero(outcome_ts[accepted] == NO_TIME) if by_unit and columns.mapping.paths("ts") else 0
             )
             table = _outcome_table(outcome_fields, by_outcome, accepted, inline=False)
-            return Events(None, table, +Counter(untimed_outcomes=int(untimed)))
+            counts = {"untimed_outcomes": int(untimed), WARNINGS["outcome"]: int(np.count_nonzero(is_cut & accepted))}
+            return Events(None, table, +Counter(counts))
 
         by_outcome["event_id"] = np.zeros(len(columns), np.uint64)
         content, warnings = self._read_predictions(columns)
-        content["unit"] = units
+        content["unit"], warnings[WARNINGS["prediction"]] = units, is_cut
         if self.settings.rows.per_day:
             content["id"] = pa.array(ids, pa.string())
         predictions, accepted = pa.table(identity | _time_columns(ts, arrivals, read_at) | content), _accepted(columns)

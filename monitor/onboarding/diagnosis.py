@@ -141,7 +141,10 @@ class Diagnosis:
 
     def counts(self) -> Iterator[str]:
         """Yields lines that say how many samples were read, rejected and joined."""
-        yield f"Samples: {self.read:,} read, {len(self.batch.rejects):,} rejected, {self.batch.skipped:,} skipped."
+        has_rows = any(sample.columns.mapping.source.has_rows for sample in self.samples.values())
+        held = f", which hold {self.batch.count:,} events" if has_rows else ""
+        left_out = f"{len(self.batch.rejects):,} rejected, {self.batch.skipped:,} skipped"
+        yield f"Samples: {self.read:,} read{held}, {left_out}."
         for reason, count in Counter(reject.reason for reject in self.batch.rejects).most_common():
             first = next(reject for reject in self.batch.rejects if reject.reason == reason)
             yield f"  {count:,} as {reason}, such as {first.origin}: {first.detail}"

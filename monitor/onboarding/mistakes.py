@@ -11,7 +11,7 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import lookalike_notes
 from monitor.core.times import DAY, iso
-from monitor.ingest import parse, timestamps
+from monitor.ingest import cut_lists, parse, timestamps
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts
@@ -47,6 +47,7 @@ def find_mistakes(
     for kind, sample in zip(KINDS, (predictions, outcomes), strict=True):
         yield from _unread_events(sample, kind)
         yield from _absent_fields(model, sample, kind, others=outcomes if sample is predictions else predictions)
+        yield from _cut_lists(sample, kind)
         yield from _implausible_times(sample, kind, now)
         yield from _unknown_labels(model, sample)
     yield from _thin_windows(model, predictions)
@@ -93,6 +94,15 @@ def _unread_events(sample: DecodedSample, kind: Kind) -> Iterator[str]:
         }
         seen = "; ".join(f"{path} is {', '.join(fields[path])}" for path in source.where if path in fields)
         yield f"`{kind}s.where` keeps no event: {seen or 'compare its paths and values with the events'}."
+
+
+def _cut_lists(sample: DecodedSample, kind: Kind) -> Iterator[str]:
+    """Finds the paths that read one entry of a list that may be a batch."""
+    for cut, count in Counter(cut for cut, *_ in cut_lists.judge(sample.columns)).items():
+        yield (
+            f"In {count:,} of {len(sample.columns):,} {kind}s, {cut.path} reads one entry of a list that looks like a "
+            f"batch: {cut_lists.remedy(cut, sample.columns)}."
+        )
 
 
 def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, others: DecodedSample) -> Iterator[str]:

@@ -30,6 +30,10 @@ MIN_NOTED_NULL_SHARE = 0.05
 """A note says so once a custom metric is NULL for more than this share of the predictions that it could count."""
 MIN_NOTED_DESIGN_EFFECT = 2
 """From this design effect, at which an interval is 1.4 times as wide, a note says that units repeat."""
+_CUT_LIST = (
+    "read from the first entry of a longer list. If the entries are the rows of a batch, the other rows are in no "
+    "figure: set `{}.each` to the list's path. If the first is all that you want, set it to `false`"
+)
 DATA_WARNINGS = {
     "conflicting_repeats": (
         "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
@@ -49,6 +53,8 @@ DATA_WARNINGS = {
     ),
     "quantiles_of_wrong_length": "have a list of quantiles of another length than `quantiles`, which was not read",
     "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
+    "lists_cut_to_first": f"had their output {_CUT_LIST.format('predictions')}",
+    "outcome_lists_cut_to_first": f"had their label or value {_CUT_LIST.format('outcomes')}",
     "unreadable_features": (
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),
@@ -87,7 +93,7 @@ DATA_WARNINGS = {
     ),
 }
 """For each data warning, the words that follow "12 predictions" in its note."""
-OF_OUTCOMES = ("busy_unit_outcomes", "outcomes_past_grace", "untimed_outcomes")
+OF_OUTCOMES = ("busy_unit_outcomes", "outcomes_past_grace", "untimed_outcomes", "outcome_lists_cut_to_first")
 """The data warnings that count outcomes instead."""
 
 _NamedPeriods = Sequence[tuple[str, Periods]]

@@ -2,6 +2,7 @@
 
 A row holds the codes of BLOCK_SIZE consecutive offsets, compressed. A block in which every record found its model has
 no row. Rows come of a `where` filter and of unknown model names, and take less than a byte for each record.
+A record that holds several events has a count of its unclaimed rows instead, under a name of its own for each reason.
 """
 
 from collections.abc import Iterator
@@ -24,20 +25,25 @@ _BlockKey = tuple[str, int, int]
 
 
 class UnclaimedCodes:
-    """Maps a topic, a partition and an offset to a code from 1 to 255. Any other record has the code 0."""
+    """Maps a topic, a partition and an offset to a code from 1 to 255. Any other record has the code 0.
 
-    def __init__(self, database: Database) -> None:
+    With the `dtype` `<u4`, the codes can be counts. One name of a topic must always be used with one `dtype`.
+    """
+
+    def __init__(self, database: Database, dtype: str = "u1") -> None:
         self._database = database
+        self._dtype = dtype
         self._changed: dict[_BlockKey, Array] = {}
 
-    def set(self, topic: str, partition: int, offsets: Ints, code: int) -> None:
-        for key, _, places in _by_block(topic, partition, offsets):
+    def set(self, topic: str, partition: int, offsets: Ints, code: int | Ints) -> None:
+        """Sets one code for all the offsets, or a code for each."""
+        for key, chosen, places in _by_block(topic, partition, offsets):
             self._changed[key] = codes = self._read(key)
-            codes[places] = code
+            codes[places] = code if isinstance(code, int) else code[chosen]
 
     def pop(self, topic: str, partition: int, offsets: Ints) -> Array:
         """Returns the codes of some distinct offsets, and sets them to 0."""
-        found = np.zeros(len(offsets), np.uint8)
+        found = np.zeros(len(offsets), self._dtype)
         for key, chosen, places in _by_block(topic, partition, offsets):
             codes = self._read(key)
             found[chosen] = codes[places]
@@ -69,7 +75,7 @@ class UnclaimedCodes:
         if key in self._changed:
             return self._changed[key]
         body = self._database.connection.scalar(_SELECT, _parameters(key))
-        return np.zeros(BLOCK_SIZE, np.uint8) if body is None else unpack_bytes(body)
+        return np.zeros(BLOCK_SIZE, self._dtype) if body is None else unpack_bytes(body).view(self._dtype)
 
 
 def _parameters(key: _BlockKey) -> dict[str, object]:

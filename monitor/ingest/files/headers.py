@@ -12,6 +12,7 @@ from functools import cached_property
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.ingest.batch import KINDS
 from monitor.ingest.fields import FieldMapping
+from monitor.ingest.paths import IN_MESSAGE
 
 NO_HEADER_MESSAGE = "no header names a field such as id, score or label; name your columns under `fields`"
 
@@ -48,7 +49,7 @@ class Headers:
             numeric_fields = _numeric_fields(model)
             for mapping in (FieldMapping(model, kind) for kind in KINDS):
                 wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.plain_paths}
-                wanted |= _columns(mapping, model.ml_task.output_fields)
+                wanted |= _columns(mapping, model.ml_task.output_fields) | {*filter(None, [mapping.source.each or ""])}
                 reads_path |= mapping.reads_path
                 numeric |= _columns(mapping, numeric_fields)
                 numeric |= {*filter(None, [model.weight])}
@@ -105,7 +106,7 @@ def _numeric_fields(model: ModelSettings) -> list[str]:
 
 
 def _columns(mapping: FieldMapping, fields: Iterable[str]) -> set[str]:
-    return {path for name in fields for path in mapping.paths(name)}
+    return {path.removeprefix(IN_MESSAGE) for name in fields for path in mapping.paths(name)}
 
 
 def _normalize(name: str) -> str:

@@ -143,7 +143,7 @@ def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> t
     # The fold is decoded as one more segment.
     model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
     # The model's envelope format, `where` and `possible_where` are for live messages, and do not apply to this file.
-    source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES)
+    source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES, each=False)
     # Each row has its own outcome, so it needs no unit even if live outcomes are joined by unit.
     labels = model.labels.model_copy(update={"possible_where": {}, "join_on": "id", "applies_to": "all"})
     decoder = Decoder({name: model.model_copy(update={"predictions": source, "labels": labels})})

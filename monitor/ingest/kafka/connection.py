@@ -29,6 +29,8 @@ RECORD_BATCH_SIZE = 20_000
 MAX_BATCH_BYTES = 32 << 20
 MAX_BATCH_WAIT = SECOND // 5
 """A batch ends at RECORD_BATCH_SIZE records, at MAX_BATCH_BYTES decompressed bytes, or after this long."""
+MAX_BATCH_BYTES_OF_CALLS = 2 << 20
+"""Takes the place of MAX_BATCH_BYTES where a message may hold many events, each of which may be only a few bytes."""
 PROBE_EVERY = SECOND
 """How often to ask for the partitions' end offsets."""
 DISCOVER_EVERY = 5 * SECOND
@@ -111,11 +113,12 @@ class Connection:
         registry: Registry | None,
         only: Set[tuple[str, int]] | None = None,
         keyed: Set[str] | None = None,
+        has_calls: bool = False,
     ) -> None:
         """Connect to the brokers. This and every other method raise ClientError if Kafka cannot be read.
 
         If `only` is given, just the partitions in it are read. `keyed` has the topics whose message keys some model
-        reads, by default all.
+        reads, by default all. `has_calls` says that a message may hold many events.
         """
         self._settings = settings
         self._topics = dict(topics)
@@ -123,6 +126,7 @@ class Connection:
         self._clock = clock
         self._registry = registry
         self._only = only
+        self._max_bytes = MAX_BATCH_BYTES_OF_CALLS if has_calls else MAX_BATCH_BYTES
         self._keyed = topics.keys() if keyed is None else keyed
         self._all_partitions: list[tuple[str, int]] = []
         self._discovered_at = self._probed_at = 0
@@ -141,7 +145,7 @@ class Connection:
         if self._clock.now() >= self._probed_at + PROBE_EVERY:
             self._probe_ends()
         self._client.pause(self.watermarks.ahead)
-        fetched = self._client.fetch(RECORD_BATCH_SIZE, MAX_BATCH_BYTES, MAX_BATCH_WAIT)
+        fetched = self._client.fetch(RECORD_BATCH_SIZE, self._max_bytes, MAX_BATCH_WAIT)
         if fetched:
             self._check_topic_ids({key.topic for key in fetched})
         records, size = self._advance(fetched), sum(messages.size for messages in fetched.values())

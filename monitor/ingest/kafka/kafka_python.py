@@ -18,7 +18,7 @@ from kafka.net.selector import NetworkSelector
 from monitor.config.kafka import KafkaSettings
 from monitor.config.kafka_options import KAFKA_PYTHON_DEFAULTS, OWN_KAFKA_PYTHON_OPTIONS
 from monitor.core.times import monotonic_us
-from monitor.ingest.kafka.batches import UnreadableValue, checked_batches
+from monitor.ingest.kafka.batches import MAX_RECORD_BATCH_BYTES, UnreadableValue, checked_batches
 from monitor.ingest.kafka.client import NO_TOPIC_ID, TIMEOUT_MS, ClientError, Messages, Partition, Topic
 from monitor.ingest.kafka.login import Login, login_for
 from monitor.ingest.kafka.tokens import LoginError
@@ -127,8 +127,8 @@ class KafkaPythonClient:
     def fetch(self, max_records: int, max_bytes: int, max_wait: int) -> dict[Partition, Messages]:
         by_partition: dict[TopicPartition, list[Any]] = {}
         count, deadline = 0, monotonic_us() + max_wait
-        # Reaching the budget's limit discards what was fetched, so the loop stops at half of the limit.
-        with self._explained(), checked_batches(2 * max_bytes) as budget:
+        # Reaching the budget's limit discards what was fetched, so the loop stops by half of the limit.
+        with self._explained(), checked_batches(max(2 * max_bytes, MAX_RECORD_BATCH_BYTES)) as budget:
             while count < max_records and budget.used < max_bytes and (wait := deadline - monotonic_us()) > 0:
                 fitting = max_bytes // (self._last_record_bytes or max_bytes) + 1
                 polled = self._consumer.poll(wait / 1000, min(max_records - count, MAX_POLL_RECORDS, fitting))

@@ -45,11 +45,13 @@ class Reader:
         peer_watermark: int = MAX_TIME,
         keyed: Set[str] | None = None,
         publishes: bool = True,
+        has_calls: bool = False,
     ) -> None:
         """Start reading at `checkpoint`. `on_ready` is called, on any thread, when there are records to take.
 
         `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
         offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
+        `has_calls` says that a message may hold many events, and makes the polls smaller.
 
         Without `publishes`, the reader sets no offsets of the group either, as a catch-up's must not.
         Raises UserError if the settings need an extra that is not installed.
@@ -62,6 +64,7 @@ class Reader:
         self._on_ready = on_ready
         self._only = only
         self._keyed = keyed
+        self._has_calls = has_calls
         self._publishes = publishes and only is None
         self._registry = registry_for(settings)
         self._servers = ",".join(settings.servers)
@@ -119,6 +122,7 @@ class Reader:
             self._registry,
             self._only,
             self._keyed,
+            self._has_calls,
         )
 
     def _poll(self, connection: Connection) -> None:

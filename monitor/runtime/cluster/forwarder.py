@@ -23,7 +23,7 @@ from monitor.engine.counts import Counts
 from monitor.engine.encoder import Encoder
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Batch, Records, Reject
-from monitor.ingest.decoder import Decoder, keyed_topics
+from monitor.ingest.decoder import Decoder, keyed_topics, reads_calls
 from monitor.ingest.kafka.client import TIMEOUT_MS
 from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.ingest.kafka.reader import Reader
@@ -131,7 +131,15 @@ class InputPartitions:
         self._checkpoint = self._resume(config, database)
         topics, keyed = config.settings.topics, keyed_topics(config.settings)
         self.reader = Reader(
-            config.kafka, topics, self._checkpoint, clock, wake, assignment.partitions, MIN_TIME, keyed
+            config.kafka,
+            topics,
+            self._checkpoint,
+            clock,
+            wake,
+            assignment.partitions,
+            MIN_TIME,
+            keyed,
+            has_calls=reads_calls(config.settings),
         )
 
     @property

@@ -5,6 +5,7 @@ A catch-up reads records that the main reader has passed. Each record must still
 - Whichever reader comes to a record first counts it if it is unreadable, a tombstone, or *unclaimed*: no configured
   model takes it. A later reader counts only its own models' events.
 - If a model now takes a record that was unclaimed, the record is *recounted*: it gives up its first status.
+- The same holds for each row of a record that holds several events. Only the number of its unclaimed rows is kept.
 """
 
 from collections import Counter
@@ -59,6 +60,7 @@ class FirstReads:
     def __init__(self, database: Database, store: StateStore, checkpoint: SourceCheckpoint, counts: Counts) -> None:
         self._read = store.load("read ranges", ReadRanges.until(checkpoint, counts))
         self._codes = UnclaimedCodes(database)
+        self._row_counts = UnclaimedCodes(database, "<u4")
 
     def note_poll(self, before: SourceCheckpoint, polled: Polled) -> list[Bools]:
         """Records a reader's poll. Returns, for each of its `Records`, which of them had been read before."""
@@ -86,15 +88,19 @@ class FirstReads:
         for reason, positions in batch.unclaimed:
             for partition, _, offsets in _by_partition(positions):
                 self._codes.set(topic, partition, offsets, UNCLAIMED_REASONS.index(reason) + 1)
+        for reason, positions in batch.unclaimed_rows:
+            for partition, _, offsets in _by_partition(positions):
+                self._row_counts.set(f"{topic} {reason}", partition, *np.unique(offsets, return_counts=True))
 
     def recount(self, topic: str, batch: Batch) -> Counter[tuple[str, str]]:
         """Returns how many of the records that a batch's models took were unclaimed so far, by model and reason."""
         recounted = Counter[tuple[str, str]]()
         for model, positions in batch.claimed:
             for partition, _, offsets in _by_partition(positions):
-                offsets = np.unique(offsets)
+                offsets, events = np.unique(offsets, return_counts=True)
                 counts = np.bincount(self._codes.pop(topic, partition, offsets), minlength=len(UNCLAIMED_REASONS) + 1)
                 by_reason = Counter(dict(zip(UNCLAIMED_REASONS, counts[1:].tolist(), strict=True)))
+                by_reason += self._take_rows(topic, partition, offsets, events)
                 by_reason += self._take_unmarked(topic, partition, offsets)
                 recounted.update({(model, reason): count for reason, count in by_reason.items()})
         return recounted
@@ -105,7 +111,19 @@ class FirstReads:
 
     def save(self, wall: int) -> Documents:
         self._codes.save(wall)
+        self._row_counts.save(wall)
         return {"read ranges": self._read}
+
+    def _take_rows(self, topic: str, partition: int, offsets: Ints, events: Ints) -> Counter[str]:
+        """Takes up to `events` of each record's unclaimed rows, and returns how many it took, by reason."""
+        taken = Counter[str]()
+        for reason in UNCLAIMED_REASONS:
+            unclaimed = self._row_counts.pop(f"{topic} {reason}", partition, offsets).astype(np.int64)
+            own = np.minimum(unclaimed, events)
+            left = unclaimed > own
+            self._row_counts.set(f"{topic} {reason}", partition, offsets[left], (unclaimed - own)[left])
+            taken[reason], events = int(own.sum()), events - own
+        return taken
 
     def _take_unmarked(self, topic: str, partition: int, offsets: Ints) -> Counter[str]:
         """Takes the records that format 1 read to have been unclaimed, as far as its counts allow."""
@@ -128,6 +146,8 @@ class FirstReads:
         self._read.ranges.get(topic, {}).pop(partition, None)
         self._read.unmarked_until.get(topic, {}).pop(partition, None)
         self._codes.clear(topic, partition)
+        for reason in UNCLAIMED_REASONS:
+            self._row_counts.clear(f"{topic} {reason}", partition)
 
 
 def are_before(records: Records, offsets: Mapping[tuple[str, int], int]) -> Bools:

@@ -16,7 +16,7 @@ from monitor.core.arrays import Bools
 from monitor.core.times import DAY, HOUR, MIN_TIME, WallClock
 from monitor.engine.counts import Counts
 from monitor.ingest.batch import WHOLE, Batch, Records, Share
-from monitor.ingest.decoder import keyed_topics
+from monitor.ingest.decoder import keyed_topics, reads_calls
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint, Topics
 from monitor.ingest.kafka.reader import Reader
 from monitor.runtime.daemon.bookmarks import load_bookmarks, max_catch_up, topics_of
@@ -109,7 +109,8 @@ class KafkaInput:
     def reconfigure(self, settings: Settings) -> None:
         """Starts catch-ups for the models that have joined. A reader goes on unless what it was opened with changes."""
         before, self._settings = self._settings, settings
-        if (before.kafka, keyed_topics(before)) != (settings.kafka, keyed_topics(settings)):
+        old, new = ((each.kafka, keyed_topics(each), reads_calls(each)) for each in (before, settings))
+        if old != new:
             self.close()
         self._open()
 
@@ -250,7 +251,10 @@ class KafkaInput:
     def _open_reader(self, topics: Topics, checkpoint: SourceCheckpoint, is_main: bool) -> Reader:
         assert self._settings.kafka
         kafka, keyed = self._settings.kafka, keyed_topics(self._settings)
-        return Reader(kafka, topics, checkpoint, self._clock, self._wake, keyed=keyed, publishes=is_main)
+        calls = reads_calls(self._settings)
+        return Reader(
+            kafka, topics, checkpoint, self._clock, self._wake, keyed=keyed, publishes=is_main, has_calls=calls
+        )
 
 
 def _also_for(models: Set[str], part: Part, had: SourceCheckpoint, main: SourceCheckpoint) -> Iterable[Part]:

@@ -35,6 +35,16 @@ def checked(tmp_path, capsys):
     return run
 
 
+def test_a_path_that_reads_one_row_of_a_batch_is_named_with_its_remedy(checked):
+    batches = changed(PREDICTIONS, scores=lambda row: [row["score"], 2 / 3, 2 / 3])
+    said = " ".join(checked(batches, fields={"id": "txn.id", "score": "scores[0]"}).split())
+    assert "In 50 of 50 predictions, scores[0] reads one entry" in said
+    assert "`predictions: {each: scores}`" in said
+    said = checked(batches, fields={"id": "$message.txn.id"}, predictions={"each": "scores", "columns": "score"})
+    assert "m default: 150 predictions" in said
+    assert "reads one entry" not in said
+
+
 def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
     lines = [" ".join(line.split()) for line in checked().splitlines()]
     assert "id txn.id 100% '100'" in lines

@@ -39,7 +39,7 @@ BEFORE = {
     "notify": [{"webhook": f"http://{NOBODY}"}],
     "grafana": {"url": f"http://{NOBODY}"},
 }
-SOURCE = {"format": "cloudevents", "where": {"kept": "yes"}, "fields": {"id": "key"}}
+SOURCE = {"format": "cloudevents", "where": {"kept": "yes"}, "fields": {"id": "key"}, "each": "rows", "columns": "a"}
 TIME = {"format": "us", "zone": "Asia/Tokyo"}
 OF_A_MODEL = {
     **{"task": "multiclass", "scores": "unbounded", "classes": ["no", "yes"], "bucket": "5m", "threshold": 0.7},
@@ -82,6 +82,7 @@ CHANGES = {
 OF_A_CLUSTER = {"shards": 4, "topic": "another", "advertise": NOBODY, "session_timeout": "1m"}
 ALONG_WITH = {
     "token_guards": {"token": "sesame"},
+    **{f"models.*.{kind}.columns": {f"models.*.{kind}.each": "rows"} for kind in ("predictions", "outcomes")},
     "models.*.task": {"models.*.classes": ["0", "1"]},
     "models.*.labels.join_on": {"models.*.labels.wait": "7d"},
     "models.*.labels.applies_to": {"models.*.labels.join_on": "unit", "models.*.labels.wait": "7d"},
@@ -135,7 +136,7 @@ class Running:
     def post(self, kind, *events):
         """Post events, each written so that it means the same under any of the changed settings."""
         own = ({"model": "m", "key": each["id"], "kept": "yes"} | each for each in events)
-        sent = records(kind, [event | {"specversion": "1.0", "data": event} for event in own], None)
+        sent = records(kind, [event | {"specversion": "1.0", "data": event, "rows": [event]} for event in own], None)
         assert not self.service.writer.submit(lambda state: state.post(sent)).result()[1]
 
     def report(self):

@@ -1,16 +1,23 @@
 """Tests `each`, `$message.` paths and `columns`, by which one message gives several events."""
 
 import json
+import random
 
 import numpy as np
 import pytest
 from pydantic import ValidationError
 
 from monitor.config.model import ModelSettings
-from monitor.ingest.batch import Records
+from monitor.engine.counts import Counts
+from monitor.ingest.batch import Records, Share
 from monitor.ingest.calls import MAX_ROWS
 from monitor.ingest.decoder import Decoder
-from tests.driver import START
+from monitor.ingest.kafka.connection import SourceCheckpoint
+from monitor.runtime.daemon.first_reads import FirstReads
+from monitor.store.database import Database
+from monitor.store.state import StateStore
+from tests.driver import START, records
+from tests.unit.ingest.fuzzing import ODD
 
 ROWS = {"each": "rows"}
 
@@ -122,6 +129,11 @@ def test_a_filter_on_the_message_decides_whose_a_bad_message_is():
     assert (batch.skipped, batch.count) == (1, 4)
 
 
+def test_a_list_in_text_that_is_no_valid_json_is_a_bad_envelope():
+    batch = decode([{"id": 1, "rows": text} for text in ('[{"id": "\\ud800", "score": 0}]', "[{", "[" * 100_000)])
+    assert [reject.reason for reject in batch.rejects] == ["bad_envelope"] * 3
+
+
 def test_rows_of_a_file_that_have_no_id_stay_apart():
     batch = decode([{"rows": [{"score": 0.5, "label": 1}] * 3}] * 2, live=False)
     assert len(set(column(batch, "id_lo"))) == 6
@@ -143,9 +155,51 @@ def test_a_message_past_a_limit_is_one_reject():
         (ROWS | {"columns": ["a", "a"]}, "twice"),
         (ROWS | {"columns": ["$key"]}, "cannot start"),
         ({"each": "$message.rows"}, "starts at the message"),
+        (ROWS | {"format": "kserve"}, "remove `each`"),
+        ({"each": True}, "or false"),
         ({"each": "[*]"}, "is an object"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(source, words):
     with pytest.raises(ValidationError, match=words):
         model(source)
+
+
+def test_a_model_that_catches_up_recounts_just_the_rows_that_nobody_had_taken(tmp_path):
+    kinds = {"old": ["a"], "new": ["a", "b"], "newer": ["b", "c"]}
+    models = {name: model(ROWS | {"where": {"kind": own}}) for name, own in kinds.items()}
+    calls = [
+        {"id": at, "rows": [{"kind": kind, "score": 0} for kind in own]} for at, own in enumerate(["abbcx", "aac"])
+    ]
+    topic, recounted = records("prediction", calls, START), []
+    with Database(tmp_path) as database:
+        reads = FirstReads(database, StateStore(database), SourceCheckpoint(), Counts())
+        reads.note_unclaimed("t", first := Decoder({"old": models["old"]}).decode(topic))
+        for count, name in [(2, "new"), (3, "newer")]:
+            reads.save(START)
+            reads = FirstReads(database, StateStore(database), SourceCheckpoint(), Counts())
+            again = Decoder(dict([*models.items()][:count])).decode(topic, share=Share({name}, is_reread=True))
+            recounted.append((again.count, dict(reads.recount("t", again))))
+    assert first.skipped == 5
+    assert recounted == [(5, {("new", "skipped"): 2}), (4, {("newer", "skipped"): 2})]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_odd_messages_are_each_counted_and_never_raise(seed):
+    # Half a surrogate pair makes its whole message invalid JSON.
+    rng, values = random.Random(seed), [value for value in ODD if "\\ud800" not in ascii(value)]
+    keys = ["id", "ts", "score", "model", "unit", "kind", "s", "$row", "$problem", "$message", "$defaults", "$element"]
+
+    def odd(usual):
+        return usual | {rng.choice(keys): rng.choice(values)} if rng.random() < 0.5 else usual
+
+    def element():
+        return rng.choice([odd({"score": 0.5, "kind": "a"}), odd({"score": 0.5}), [0.5, "a"], rng.choice(values)])
+
+    calls = [odd({"id": at, "s": "x", "rows": [element() for _ in range(rng.randrange(5))]}) for at in range(150)]
+    source = ROWS | rng.choice([{}, {"columns": ["score", "kind"]}]) | rng.choice([{}, {"where": {"kind": "a"}}])
+    fields = rng.choice([{}, {"id": "$message.id", "s": "$message.s[0]"}, {"score": "$element[0]"}])
+    settings = model(source, fields=fields, segments=["s"])
+    batch = Decoder({"m": settings}).decode(Records("prediction", calls, np.arange(150), str, np.full(150, START)))
+    assert batch.count == sum(len(call["rows"]) or 1 for call in calls)
+    assert "undecodable" not in {reject.reason for reject in batch.rejects}

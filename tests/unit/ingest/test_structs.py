@@ -137,7 +137,7 @@ def test_a_message_is_read_once_however_many_models_share_its_topic(monkeypatch,
     parsed = count_calls(monkeypatch, structs, "_decode", lambda payloads, _: len(payloads))
     as_dicts = count_calls(monkeypatch, structs, "read_documents", len)
     rows_seen = count_calls(monkeypatch, routing, "Columns", lambda objects, _: len(objects))
-    unwrapped = count_calls(monkeypatch, routing, "_unwrap")
+    unwrapped = count_calls(monkeypatch, routing, "unpack_all")
     batch = decode(models, replace(records("prediction", events, START), topic="all"))
     taken = 1800 if way == "where" else 2000
     expected = {name: [f"id-{at}" for at in range(first, taken, 200)] for first, name in enumerate(names)}
