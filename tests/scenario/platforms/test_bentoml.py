@@ -1,4 +1,4 @@
-"""The logs of a real BentoML server, read by the manual's recipe. `bentoml_logs/record.py` recorded them in Tokyo time."""
+"""The logs of a real BentoML server, read by the recipe. `bentoml_logs/record.py` recorded them in Tokyo time."""
 
 import json
 from datetime import datetime, timedelta

@@ -111,7 +111,9 @@ def test_a_daemon_counts_each_row_once_across_a_kill_and_repeats(tmp_path, start
 
 
 def test_a_label_of_a_later_hour_corrects_an_earlier_one(tmp_path):
-    write_lines(tmp_path / "capture/m/blue/2026/01/01/00/a", [capture("1,BR", "0.9", inferenceTime="2026-01-01T00:50:00Z")])
+    write_lines(
+        tmp_path / "capture/m/blue/2026/01/01/00/a", [capture("1,BR", "0.9", inferenceTime="2026-01-01T00:50:00Z")]
+    )
     for hour, label in (("00", "0"), ("05", "1")):
         write_lines(tmp_path / f"truth/2026/01/01/{hour}/a", [ground_truth("call", label)])
     report = replayed(MODEL, tmp_path / "capture", tmp_path / "truth")

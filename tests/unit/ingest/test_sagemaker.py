@@ -32,6 +32,7 @@ def decode(models, messages, kind="prediction"):
 def content(batch):
     assert batch.rejects == []
     ((_, events),) = batch.events
+    assert not events.data_warnings
     return [
         table and repr(table.drop(["position"]).to_pylist()) for table in (events.predictions, events.outcome_fields)
     ]
