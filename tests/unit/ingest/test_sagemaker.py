@@ -32,10 +32,8 @@ def decode(models, messages, kind="prediction"):
 def content(batch):
     assert batch.rejects == []
     ((_, events),) = batch.events
-    assert not events.data_warnings
-    return [
-        table and repr(table.drop(["position"]).to_pylist()) for table in (events.predictions, events.outcome_fields)
-    ]
+    tables = (events.predictions, events.outcome_fields)
+    return events.data_warnings, [table and repr(table.drop(["position"]).to_pylist()) for table in tables]
 
 
 def assert_same(model, message, rows, kind="prediction", **source):
