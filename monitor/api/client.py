@@ -7,7 +7,7 @@ from typing import Any
 import requests
 from requests import Response
 
-from monitor.core.errors import UserError
+from monitor.core.errors import Unreachable, UserError
 
 TIMEOUT_SECONDS = 60
 _TOKEN_REMEDY = "Give the daemon's token with --token, or in MONITOR_TOKEN."
@@ -62,14 +62,16 @@ class DaemonClient:
 
     def _decoded(self, route: str, reply: Response) -> Any:
         url = self.address + route.partition("?")[0]
+        # A proxy answers in its own way for a daemon that is down.
+        error = Unreachable if reply.status_code in (408, 429) or reply.status_code >= 500 else UserError
         try:
             answer = reply.json()
         except requests.JSONDecodeError:
-            raise UserError(f"{url} did not answer as the daemon does. Is --url right?") from None
+            raise error(f"{url} did not answer as the daemon does. Is --url right?") from None
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
             detail = _TOKEN_REMEDY if reply.status_code == 401 else detail
-            error = TooMuchAtOnce if reply.status_code == 413 else UserError
+            error = TooMuchAtOnce if reply.status_code == 413 else error
             raise error(f"{url} answered {reply.status_code}: {detail}")
         return answer
 
@@ -78,7 +80,9 @@ class DaemonClient:
         try:
             reply = requests.request(method, url, headers=self._headers | headers, timeout=self._timeout, data=data)
         except (requests.RequestException, ValueError) as error:
-            raise UserError(f"Cannot reach {self.address} ({type(error).__name__}). Is the daemon running?") from None
+            is_lasting = isinstance(error, ValueError | requests.exceptions.SSLError)
+            message = f"Cannot reach {self.address} ({type(error).__name__}). Is the daemon running?"
+            raise (UserError if is_lasting else Unreachable)(message) from None
         if reply.request.method != method:
             raise UserError(
                 f"{self.address} answered with a redirect that turns a change into a read, so nothing was changed. "

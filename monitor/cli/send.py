@@ -1,12 +1,14 @@
 """Implements `send`, which reads files and posts their rows to a running daemon as history."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, cast
 
 import msgspec
 import typer
 
 from monitor.api.client import DaemonClient
+from monitor.cli.follow import follow
 from monitor.cli.options import DEFAULT_URL, LOCATIONS, Outcomes, Token, Url
 from monitor.cli.posting import Poster, describe_counts, describe_late
 from monitor.cli.printing import ProgressDisplay, say, warn
@@ -24,13 +26,31 @@ def send(
     outcomes: Outcomes = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
+    follows: Annotated[bool, typer.Option("--follow", help="Go on with new files and lines until stopped.")] = False,
+    progress: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Where --follow records what it sent. [default: ~/.local/state/model-monitor]"
+        ),
+    ] = None,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.01, max=86_400, help="How often --follow looks.")
+    ] = 10,
 ) -> None:
     """Send files to a running daemon. Sending them again counts nothing twice."""
     if not files and not outcomes:
         raise UserError("Name a file of predictions, or one of outcomes after --outcomes.")
-    client, counts = DaemonClient(url, token), Counter[str]()
-    headers = msgspec.convert(client.get("/-/columns"), Headers)
-    listing = list_files(files or [], outcomes or [])
+    if follows:
+        follow(files or [], outcomes or [], DaemonClient(url, token), progress, interval)
+    elif progress:
+        raise UserError("--progress needs --follow. Without it, `send` keeps no record and sends every file.")
+    else:
+        _send_once(files or [], outcomes or [], DaemonClient(url, token))
+
+
+def _send_once(predictions: list[str], outcomes: list[str], client: DaemonClient) -> None:
+    headers, counts = msgspec.convert(client.get("/-/columns"), Headers), Counter[str]()
+    listing = list_files(predictions, outcomes)
     warn(*listing.notes)
     source = Files(listing.files, headers)
     with ProgressDisplay() as display:

@@ -20,6 +20,7 @@ from tests.services.marker import fail_unless_marked
 from tests.services.packages import Unavailable
 from tests.services.postgres import Postgres
 from tests.services.prometheus import Prometheus
+from tests.services.s3 import S3
 
 
 @cache
@@ -80,6 +81,14 @@ def own_postgres(tmp_path_factory):
     """A running server that the test may `.stop()`, and start again."""
     require(programs.postgres)
     with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """An S3 server. Take buckets from `.bucket()`, and give each client its `.environment`."""
+    require(programs.seaweedfs)
+    with S3(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
 

@@ -18,6 +18,7 @@ SERVICE_FIXTURES = {
     "own_postgres",
     "postgres",
     "promtool",
+    "s3",
     "secure_kafka",
     "start_alertmanager",
     "start_prometheus",

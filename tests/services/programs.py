@@ -120,6 +120,11 @@ def postgres() -> Path:
     return _find(["postgres", *installed], partial(from_conda_forge, "postgresql", ">=14")).resolve()
 
 
+def seaweedfs() -> Path:
+    """Return SeaweedFS, which serves the S3 protocol."""
+    return _find(["weed"], partial(from_conda_forge, "seaweedfs", ">=4.18"))
+
+
 def chromium() -> Path:
     """Return the system's Chromium. It is never fetched, because it needs dozens of system libraries."""
     if found := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None):
@@ -127,4 +132,4 @@ def chromium() -> Path:
     raise Unavailable("no chromium is on the PATH; install the system's package, as with: apt-get install chromium")
 
 
-ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose, postgres, chromium)
+ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose, postgres, seaweedfs, chromium)

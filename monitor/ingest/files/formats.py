@@ -34,7 +34,8 @@ _UNSUPPORTED_SUFFIXES = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feath
 def describe_error(file: DataFile, error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
         return f"Cannot read {file}: it is not UTF-8 text. Save it with the UTF-8 encoding."
-    return f"Cannot read {file}: {getattr(error, 'strerror', None) or error}."
+    cause = str(getattr(error, "strerror", None) or error)
+    return f"Cannot read {file}: {cause}{'' if cause.endswith(('.', '?')) else '.'}"
 
 
 def read_rows(name: PurePath, stream: IO[bytes], headers: Headers) -> Iterator[Row]:
