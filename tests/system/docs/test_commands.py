@@ -20,7 +20,9 @@ from tests.system.docs.pages import found_in_pages
 BLOCKS = [block for page, block in found_in_pages(r"```sh\n(.*?)```") if page.name != "examples.md"]
 LINES = [line for block in BLOCKS for line in block.replace("\\\n", "").splitlines()]
 OURS = [line for line in dict.fromkeys(LINES) if line.startswith(("model-monitor ", "curl "))]
-NEEDING_MORE = re.compile(r"model-monitor (run|move|backup|grafana|silence remove|check .*--topics|init)")
+NEEDING_MORE = re.compile(
+    r"model-monitor (run|move|backup|grafana|silence remove|check .*--topics|.*(s3://|--follow)|init)"
+)
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~{\[]")
 SIZE = 400
 
