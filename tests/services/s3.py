@@ -29,6 +29,8 @@ class S3:
         """With these variables, a client contacts this server and nothing else."""
         identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        # By default, each new bucket waits for seven new volumes.
+        (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         command = [
             programs.seaweedfs(),
             "server",
@@ -64,6 +66,7 @@ class S3:
             region=REGION,
             endpoint_override=self.url,
             allow_bucket_creation=True,
+            request_timeout=60,
             retry_strategy=fs.AwsStandardS3RetryStrategy(1),
         )
         self.process.start()
