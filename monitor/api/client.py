@@ -17,6 +17,9 @@ class TooMuchAtOnce(UserError):
     """The daemon has refused a request whole for its size, and may take its events in several."""
 
 
+_ERRORS: dict[int, type[UserError]] = {408: Unreachable, 413: TooMuchAtOnce, 429: Unreachable}
+
+
 class DaemonClient:
     """Makes blocking requests, and raises UserError with a remedy for any failure."""
 
@@ -62,8 +65,8 @@ class DaemonClient:
 
     def _decoded(self, route: str, reply: Response) -> Any:
         url = self.address + route.partition("?")[0]
-        # A proxy answers in its own way for a daemon that is down.
-        error = Unreachable if reply.status_code in (408, 429) or reply.status_code >= 500 else UserError
+        # The status alone says what kind of error it is, since a proxy may answer in place of the daemon.
+        error = Unreachable if reply.status_code >= 500 else _ERRORS.get(reply.status_code, UserError)
         try:
             answer = reply.json()
         except requests.JSONDecodeError:
@@ -71,7 +74,6 @@ class DaemonClient:
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
             detail = _TOKEN_REMEDY if reply.status_code == 401 else detail
-            error = TooMuchAtOnce if reply.status_code == 413 else error
             raise error(f"{url} answered {reply.status_code}: {detail}")
         return answer
 

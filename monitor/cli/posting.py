@@ -46,15 +46,17 @@ class Poster:
         """Posts the collected rows, and returns once the daemon has stored them.
 
         A row may hold many events, which only the daemon can count. A request that it refuses for that is halved.
+        A row that is too large alone is rejected, so that it does not hold up the rest for good.
         """
         count = len(self._lines)
         while self._lines:
             try:
                 self._post_first(count)
             except TooMuchAtOnce:
-                if count == 1:
-                    raise
-                count = (count + 1) // 2
+                if (count := min(count, len(self._lines))) == 1:
+                    self.add(Unreadable("too_large", "it is too large for one request", ""), *self._places[0])
+                    self._drop_first(1)
+                count = (count + 1) // 2 if count > 1 else len(self._lines)
 
     def _post_first(self, count: int) -> None:
         answer = self._post(f"/v1/{self._kind}s?history=true", b"\n".join(self._lines[:count]))
@@ -66,6 +68,9 @@ class Poster:
             self._display.rejected(Reject(**reject | {"origin": origin(position)}))
         listed = Counter(reject["reason"] for reject in answer["rejects"])
         self._display.reasons += Counter(answer["rejected_by_reason"]) - listed
+        self._drop_first(count)
+
+    def _drop_first(self, count: int) -> None:
         self._lines, self._places = self._lines[count:], self._places[count:]
         self._size = sum(map(len, self._lines))
 

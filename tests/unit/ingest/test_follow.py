@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from monitor.api.client import TooMuchAtOnce
 from monitor.cli import follow, posting
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, now
@@ -122,6 +123,18 @@ def test_a_file_that_is_changed_in_the_middle_is_sent_again_and_one_that_is_touc
     assert daemon.look() == []
     log.write_bytes(lines(1, 2, 7, 4))
     assert daemon.look() == [1, 2, 7, 4]
+
+
+def test_a_line_that_is_too_large_for_a_request_is_rejected_alone(logs, daemon, monkeypatch, capsys):
+    def post(route, body, accept=daemon.post):
+        if len(body) > 200:
+            raise TooMuchAtOnce
+        return accept(route, body)
+
+    monkeypatch.setattr(daemon, "post", post)
+    append(logs / "a.jsonl", lines(1, 2) + b'{"id": 3, "note": "%s"}\n' % (b"x" * 200) + lines(4, 5))
+    assert daemon.look() + daemon.look() == [1, 2, 4, 5]
+    assert capsys.readouterr().err.count("a.jsonl, line 3: rejected (too_large)") == 1
 
 
 def test_a_named_log_is_followed_into_its_rotated_file(logs, tmp_path):
