@@ -15,7 +15,7 @@ from fastapi import Request
 from starlette.datastructures import Headers
 
 from monitor.api.requests import Refusal, body_chunks
-from monitor.engine.counts import Counts
+from monitor.engine.counts import Answer
 from monitor.ingest import kserve_events
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
@@ -97,7 +97,8 @@ class Intake:
             if not self._requests:
                 sys.setswitchinterval(self._usual_interval)
         events = event_counts(counts)
-        return {**events, "events": events, "rejects": [asdict(reject) for reject in rejects]}
+        waiting = {"waiting": counts.waiting} if counts.waiting else {}
+        return {**events, **waiting, "events": events, "rejects": [asdict(reject) for reject in rejects]}
 
     def _require_capacity(self) -> None:
         if (
@@ -107,16 +108,16 @@ class Intake:
         ):
             raise Refusal("overloaded", "The daemon is busy; send these events again.", {"Retry-After": "1"})
 
-    async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Counts, list[Reject]]:
+    async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Answer, list[Reject]]:
         sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
         is_history = request.query_params.get("history") == "true"
         headers = _as_kafka_headers(request.headers, is_escaped=media != _LOGGED)
 
-        def task(post: Post) -> tuple[Counts, list[Reject]] | TooMany:
+        def task(post: Post) -> tuple[Answer, list[Reject]] | TooMany:
             whole = replace(
                 _to_records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
             )
-            counts, listed = Counts(), list[Reject]()
+            counts, listed = Answer(), list[Reject]()
             parts = cut_into_parts(whole, self._service.settings.models.values(), EVENT_BATCH_SIZE, MAX_EVENTS)
             if isinstance(parts, TooMany):
                 return parts
@@ -125,6 +126,7 @@ class Intake:
                     replace(whole, payloads=whole.payloads[part], positions=whole.positions[part])
                 )
                 counts.add(batch_counts.statuses, rejects)
+                counts.waiting += batch_counts.waiting
                 listed += rejects[: MAX_REJECTS_IN_ANSWER - len(listed)]
             return counts, listed
 

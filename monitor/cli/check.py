@@ -24,7 +24,7 @@ from monitor.ingest.files.listing import Listing, list_files
 from monitor.ingest.kafka.connection import client_class
 from monitor.onboarding import samples
 from monitor.onboarding.description import describe_disk_use, describe_settings
-from monitor.onboarding.diagnosis import Diagnosis
+from monitor.onboarding.diagnosis import Diagnosis, describe_halves
 from monitor.onboarding.join_mistakes import MIN_JOIN_SHARE
 from monitor.onboarding.mistakes import find_lookalikes, find_mistakes
 from monitor.report.schema import Report
@@ -152,6 +152,8 @@ def _join_only_settings(settings: Settings) -> Settings:
 def _describe_replay(report: Report) -> Iterator[str]:
     yield "Samples: " + ", ".join(f"{n:,} {status}" for status, n in report["events"].items() if isinstance(n, int))
     for name, model in report["models"].items():
+        if halves := model.get("halves"):
+            yield describe_halves(name, halves["paired"], halves["lone_responses"], halves["lone_requests"])
         for version, figures in model["versions"].items():
             total = figures["total"]
             yield f"{name} {version}: {total['predictions']:,} predictions, {total['labelled']:,} with an outcome."

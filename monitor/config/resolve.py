@@ -18,7 +18,7 @@ from monitor.config.include import printable
 from monitor.config.last_good import KINDS, MAIN, Definition, FileStatus, Kind, LastGood, WrongFile
 from monitor.config.match import named_models, no_such_model, unknown_labels
 from monitor.config.model import ModelSettings
-from monitor.config.settings import MAX_EXPERIMENTS, MAX_MODELS, Settings, arms_problem
+from monitor.config.settings import MAX_EXPERIMENTS, MAX_MODELS, Settings, arms_problem, halves_problem
 from monitor.core.errors import UserError
 
 Trial = Callable[[str, ModelSettings, bool], Problem | None]
@@ -88,7 +88,9 @@ class _Resolver:
             self._check_experiment(name, experiment)
         for kind in KINDS:
             self._check_count(kind)
-        for name in self.models:
+        for name, model in self.models.items():
+            if not self._config.problems and self._config.daemon.cluster and (text := halves_problem(name, model)):
+                self._fail("models", name, [((name, "predictions", "format"), f"a cluster {text}")])
             self._try_model(name)
         self._set_aside |= self._faults.keys() - {MAIN}
         return before != (len(self._set_aside), len(self._unusable), len(self._waiting), MAIN in self._faults)

@@ -338,8 +338,21 @@ class Settings(Section):
         for name, experiment in info.data.get("experiments", {}).items():
             if text := arms_problem(name, experiment):
                 problems.append(text)
+        for name, model in info.data.get("models", {}).items():
+            if text := halves_problem(name, model):
+                problems.append(text)
         raise_problems(((), text) for text in problems)
         return cluster
+
+
+def halves_problem(name: str, model: ModelSettings) -> str | None:
+    """Say why a cluster cannot read a model's format, if it cannot."""
+    if not model.predictions.has_halves:
+        return None
+    return (
+        f"cannot run the model {name}, which has `format: kserve`: a request and its response may reach different "
+        "workers, and the features would be lost. Run that model in a single daemon"
+    )
 
 
 def arms_problem(name: str, experiment: ExperimentSettings) -> str | None:

@@ -107,6 +107,11 @@ class Source(Section):
         return bool(self.each) or self.format not in ONE_EVENT_FORMATS
 
     @property
+    def has_halves(self) -> bool:
+        """Whether a call comes as two messages, a request and a response, which must be paired."""
+        return self.format == "kserve"
+
+    @property
     def is_plain(self) -> bool:
         """Whether a message is an event as it stands."""
         return self.format == "plain" and not self.each

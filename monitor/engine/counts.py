@@ -8,6 +8,7 @@ never fall, so there the event keeps its first status. Either way it counts once
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from monitor.alerting.alert import NO_MODEL
 from monitor.ingest.batch import Reject
@@ -22,7 +23,7 @@ class Counts:
     statuses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
     reasons: dict[str, int] = field(default_factory=dict)
 
-    def add(self, statuses: Mapping[str, int], rejects: Iterable[Reject] = ()) -> "Counts":
+    def add(self, statuses: Mapping[str, int], rejects: Iterable[Reject] = ()) -> Self:
         for status, count in statuses.items():
             self.statuses[status] += count
         self.reasons = dict(Counter(self.reasons) + Counter(reject.reason for reject in rejects))
@@ -31,6 +32,13 @@ class Counts:
     def without(self, recounts: "Recounts") -> "Counts":
         statuses = {status: count - recounts.statuses.get(status, 0) for status, count in self.statuses.items()}
         return Counts(statuses, net(self.reasons, {}, recounts.reasons))
+
+
+@dataclass
+class Answer(Counts):
+    """What became of the events of one HTTP request."""
+
+    waiting: int = 0  # KServe responses that wait for their requests. Their rows get a status later
 
 
 @dataclass

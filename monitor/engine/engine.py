@@ -28,6 +28,7 @@ from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes
 from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
+from monitor.ingest.halves import HalfCounts
 from monitor.join.delta import JoinDelta
 from monitor.rows.store import RemovedModels, limit_disk
 from monitor.store import schema
@@ -80,6 +81,7 @@ class Engine:
         """A caller that lends models must replace this with a function that takes them all back."""
         self.removals = 0
         """How often this engine has carried out a `forget`."""
+        self._half_counts: Mapping[str, HalfCounts] = {}
 
         self.models = {
             name: self.load(name, spec, (isolations or {}).get(name) or CheckIsolation(name, strict=True))
@@ -159,6 +161,7 @@ class Engine:
         """
         times = BatchTimes(watermark, wall, confirmed_until)
         result = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
+        result.statuses.update(batch.half_statuses)
         result.answer.update(result.statuses)
         received = result.statuses.total()
         result.extend(self._unreported)
@@ -219,7 +222,18 @@ class Engine:
 
         A thread that has its own connection may call this.
         """
-        return ModelPipeline(name, spec, self._database, self.alerting.router, isolation, self._sharded)
+        model = ModelPipeline(name, spec, self._database, self.alerting.router, isolation, self._sharded)
+        model.half_counts = self._half_counts.get(name)
+        return model
+
+    def show_halves(self, counts: Mapping[str, HalfCounts]) -> None:
+        """Gives the report the counts of the KServe models' halves. A lent model gets them from a later call."""
+        for name in {*counts, *self._half_counts}:
+            model = self.models.get(name)
+            if model and not model.loan and model.half_counts != counts.get(name):
+                model.half_counts = counts.get(name)
+                model.mark_edited()
+        self._half_counts = counts
 
     def reconfigure(
         self,

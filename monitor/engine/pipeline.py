@@ -27,6 +27,7 @@ from monitor.engine.schedule import BatchTimes, Rest, Silence
 from monitor.engine.specs import ModelSpec
 from monitor.engine.stages import ModelStages
 from monitor.ingest.batch import Events
+from monitor.ingest.halves import HalfCounts
 from monitor.join.delta import JoinDelta
 from monitor.join.joiner import JoinStats
 from monitor.join.queues import DeltaQueue
@@ -89,6 +90,8 @@ class ModelPipeline(ModelStages):
         self.due_check: DueCheck | None = None
         self.check_seconds = inf
         """How long the latest check took."""
+        self.half_counts: HalfCounts | None = None
+        """What has become of the model's KServe halves, which its source keeps. None for any other format."""
         self._recycled_on_day = MIN_TIME // DAY
 
     # Taking a batch

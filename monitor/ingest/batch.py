@@ -239,11 +239,15 @@ class Batch:
     """
     recounted: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many of the claimed records were unclaimed when they were first read, by model and reason."""
+    half_statuses: Counter[str] = field(default_factory=Counter)
+    """How many of KServe's requests and repeats got each status. They never reach the join. See pairing.py."""
+    waiting: int = 0
+    """How many of KServe's responses wait for their requests. They have no status yet, and are not in `count`."""
 
     @property
     def count(self) -> int:
         """The number of events read, including rejects and skips. An inline outcome is not an event of its own."""
-        total = len(self.rejects) + self.skipped
+        total = len(self.rejects) + self.skipped + self.half_statuses.total()
         for _, events in self.events:
             if events.predictions:
                 total += len(events.predictions)
@@ -260,3 +264,5 @@ class Batch:
         self.unclaimed_rows += other.unclaimed_rows
         self.claimed += other.claimed
         self.recounted += other.recounted
+        self.half_statuses += other.half_statuses
+        self.waiting += other.waiting

@@ -24,6 +24,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import read_json
 from monitor.ingest.objects import Dicts
+from monitor.ingest.sorted_pairing import SortedPairing
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
 from monitor.onboarding.profile import profile
@@ -98,11 +99,17 @@ class Diagnosis:
         documents: dict[tuple[str, Kind], list[Document]] = defaultdict(list)
         self.read = sum(len(records.payloads) for records in sources)
         decoded: dict[tuple[str, Kind], list[Events]] = defaultdict(list)
-        for records in sources:
-            self.batch.extend(batch := decoder.decode(records))
+        pairing = SortedPairing(models, decoder)
+        pieces = [piece for records in sources for piece in pairing.split(records)]
+        for calls, statuses in pairing.finish():
+            pieces += calls
+            self.batch.extend(statuses)
+        self.halves = pairing.counts
+        for piece in pieces:
+            self.batch.extend(batch := piece.decode())
             for name, events in batch.events:
                 decoded[name, "prediction" if events.predictions else "outcome"].append(events)
-            for name, kind, routed in decoder.route(records)[0].events:
+            for name, kind, routed in piece.decoder.route(piece.records)[0].cut_to(piece.share).events:
                 documents[name, kind] += cast(Dicts, routed.objects).documents
         self.samples: dict[tuple[str, Kind], DecodedSample] = {}
         for name, kind in product(models, KINDS):
@@ -149,9 +156,18 @@ class Diagnosis:
             first = next(reject for reject in self.batch.rejects if reject.reason == reason)
             yield f"  {count:,} as {reason}, such as {first.origin}: {first.detail}"
         for name in self._models:
+            if halves := self.halves.get(name):
+                yield describe_halves(name, halves.paired, halves.lone_responses, halves.lone_requests)
             predictions, outcomes = (self.samples[name, kind] for kind in KINDS)
             joined = f"{count_joined(predictions, outcomes):,} of {len(outcomes.keys):,} outcomes"
             yield f"{name}: {joined} meet one of {len(predictions.keys):,} predictions."
+
+
+def describe_halves(model: str, paired: int, lone_responses: int, lone_requests: int) -> str:
+    return (
+        f"{model}: {paired:,} of {paired + lone_responses:,} KServe responses meet their request, and "
+        f"{lone_requests:,} requests have no response."
+    )
 
 
 def _example(field_name: str, value: object, sample: DecodedSample) -> str:

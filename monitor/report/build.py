@@ -6,7 +6,7 @@ that needs times as numbers gets them from `report_times`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from typing import cast
 
@@ -28,6 +28,7 @@ from monitor.report.schema import (
     AlertReport,
     AlertValues,
     EventCounts,
+    HalvesReport,
     ModelReport,
     NotificationReport,
     Periods,
@@ -212,7 +213,7 @@ def fallback_section(model: ModelPipeline, previous: Section | None = None) -> S
 def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> ModelReport:
     """Returns the model's clocks and the state of its join, which take no computing."""
     join_stats, mature_after = model.join_stats, model.aggregator.maturity.mature_after
-    return {
+    report: ModelReport = {
         "task": model.settings.task,
         "tags": model.settings.tags,
         "clock": iso(view.clock) if has_times else None,
@@ -230,6 +231,9 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
         "reference_groups": dict(model.settings.fairness),
         "custom_metrics": list(model.settings.metrics),
     }
+    if model.half_counts:
+        report["halves"] = cast(HalvesReport, asdict(model.half_counts))
+    return report
 
 
 class _WindowSummaries:

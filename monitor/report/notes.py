@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.core.times import format_duration
+from monitor.ingest.halves import MAX_WAITING, MAX_WAITING_BYTES
 from monitor.join.dictionary import Status
 from monitor.join.metric_inputs import TEXT_BYTES
 from monitor.join.records import MAX_VERSIONS
@@ -26,6 +27,8 @@ _BUSY_UNIT = (
 )
 MIN_NOTED_UNMATCHED, MIN_NOTED_UNMATCHED_SHARE = 10, 0.1
 """In a join by unit, a note says so once this many outcomes, and this share of them, have met no prediction."""
+MIN_NOTED_LONE, MIN_NOTED_LONE_SHARE = 10, 0.05
+"""A note says so once this many of KServe's requests or responses, and this share of them, have stayed alone."""
 MIN_NOTED_NULL_SHARE = 0.05
 """A note says so once a custom metric is NULL for more than this share of the predictions that it could count."""
 MIN_NOTED_DESIGN_EFFECT = 2
@@ -109,6 +112,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         yield f"{count:,} {'outcomes' if kind in OF_OUTCOMES else 'predictions'} {DATA_WARNINGS[kind]}."
     yield from _custom_metric_notes(model, view)
     yield from _unmatched_notes(model, view)
+    yield from _half_notes(model, view)
     yield from _repeat_notes(model, view)
     yield from _maturity_notes(model, view)
     yield from _pooling_notes(model, view)
@@ -120,6 +124,34 @@ def why_not_mature(model: ModelReport) -> str:
     if model["mature_after_seconds"] is None:
         return "the delay of its labels is still being learned. Setting `labels.mature_after` skips that"
     return "it has not been checked since its first events came. A check runs once in each `check_every`"
+
+
+def _half_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    if not (halves := model.get("halves")):
+        return
+
+    def are_many(lone: int) -> bool:
+        return lone >= max(MIN_NOTED_LONE, MIN_NOTED_LONE_SHARE * (lone + halves["paired"]))
+
+    paired, responses, requests = halves["paired"], halves["lone_responses"], halves["lone_requests"]
+    if are_many(responses) and view.settings.inputs:
+        cause = "Set the logger's `mode` to `all`, and see that its requests are delivered"
+        if 2 * (late := halves["late_requests"]) >= responses:
+            cause = f"{late:,} of those requests came too late, so look at how they are delivered"
+        yield (
+            f"{responses:,} of {responses + paired:,} KServe responses were counted without their request, so their "
+            f"features count as missing. {cause}."
+        )
+    if are_many(requests):
+        yield (
+            f"{requests:,} of {requests + paired:,} KServe requests got no response, and gave no prediction. The "
+            "logger sends a response only for status 200, and none under `mode: request`."
+        )
+    if cut_short := halves["cut_short"]:
+        yield (
+            f"{cut_short:,} KServe requests or responses could not wait for their other half, since over "
+            f"{MAX_WAITING:,} of them or {MAX_WAITING_BYTES >> 20} MiB were waiting. Deliver both halves together."
+        )
 
 
 def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:

@@ -291,6 +291,18 @@ class VersionReport(Periods, VersionChecks):
     fairness: dict[str, dict[str, dict[str, Ratio]]]  # by field, group and rate
 
 
+class HalvesReport(TypedDict):
+    """What has become of a KServe model's requests and responses. Each counts as one, however many rows it has."""
+
+    paired: int  # calls
+    waiting_requests: int
+    waiting_responses: int
+    lone_requests: int  # expired without a response
+    lone_responses: int  # counted without features
+    late_requests: int  # came after their response was counted without them
+    cut_short: int  # of the lone halves, those that left early because too many were waiting
+
+
 class ModelReport(TypedDict):
     task: str | None
     tags: dict[str, str]
@@ -299,6 +311,7 @@ class ModelReport(TypedDict):
     mature_after_seconds: float | None
     waiting_outcomes: int
     unmatched_outcomes: int
+    halves: NotRequired[HalvesReport]  # only with `format: kserve`
     stored_ids: int
     stored_rows: int
     irregular: dict[str, int]  # how many events had each data warning

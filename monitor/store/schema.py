@@ -129,6 +129,16 @@ inbox = Table(
 )
 """The batches of events that a single daemon has taken, and not yet counted because their model was busy."""
 
+halves = Table(
+    "halves",
+    metadata,
+    Column("model", Name, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("body", Checksummed, nullable=False),
+    info={"since_format": 2},
+)
+"""The requests and responses that wait for the other half of their call, in compressed blocks."""
+
 offsets = Table(
     "offsets",
     metadata,

@@ -15,6 +15,10 @@ class ForgetRequest:
     ids: frozenset[str] | None = None
     with_outcomes: bool = False  # whether the scope's outcomes are removed too, instead of waiting for it again
 
+    @property
+    def is_whole_model(self) -> bool:
+        return self.scope is None and self.ids is None
+
 
 @dataclass(frozen=True)
 class Forgotten:

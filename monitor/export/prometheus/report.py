@@ -30,6 +30,9 @@ PREDICTIONS = Family("predictions", "Predictions accepted", "counter")
 DATA_WARNINGS = Family("irregular_predictions", "Predictions that got a special treatment, by its kind", "counter")
 UNMATCHED = Family("unmatched_outcomes", "Outcomes that expired without meeting a prediction", "counter")
 WAITING = Family("waiting_outcomes", "Outcomes that have not met a prediction yet")
+WAITING_HALVES = Family("waiting_halves", "KServe requests or responses that wait for the other half of their call")
+LONE_HALVES = Family("lone_halves", "KServe requests or responses whose other half did not come in time", "counter")
+PAIRED = Family("paired_calls", "KServe calls whose request and response have met", "counter")
 STORED = Family("stored_ids", "Predictions and waiting outcomes that the join remembers")
 CLOCK = Family("clock_timestamp_seconds", "The time up to which the model's input has been read")
 MATURE_UNTIL = Family("mature_until_timestamp_seconds", "Predictions before this time have their labels")
@@ -141,6 +144,12 @@ def _state_series(model: ModelReport, labels: Labels, view: ModelView, times: Mo
     yield Series(WAITING, labels, model["waiting_outcomes"])
     yield Series(UNMATCHED, labels, model["unmatched_outcomes"])
     yield Series(STORED, labels, model["stored_ids"])
+    if halves := model.get("halves"):
+        yield Series(PAIRED, labels, halves["paired"])
+        yield Series(WAITING_HALVES, labels | {"half": "request"}, halves["waiting_requests"])
+        yield Series(WAITING_HALVES, labels | {"half": "response"}, halves["waiting_responses"])
+        yield Series(LONE_HALVES, labels | {"half": "request"}, halves["lone_requests"])
+        yield Series(LONE_HALVES, labels | {"half": "response"}, halves["lone_responses"])
     yield Series(CLOCK, labels, _seconds(times.clock))
     yield Series(MATURE_UNTIL, labels, _seconds(times.mature_until))
     yield Series(MATURE_AFTER, labels, model["mature_after_seconds"])
@@ -204,6 +213,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     # Each window is exported twice: mature and provisional.
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
     per_version += len(task.nominal_levels)
+    if settings.predictions.has_halves:
+        per_version += 5  # the calls that were paired, and the requests and responses that wait or stayed alone
     if settings.tags:
         per_version += 1 + len(settings.tags)
     # A watched metric has its baseline and its detectable drop in each window.

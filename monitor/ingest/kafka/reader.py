@@ -15,6 +15,7 @@ from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics, client_class
 from monitor.ingest.kafka.registry import registry_for
+from monitor.ingest.kafka.watermarks import MAX_AHEAD
 from monitor.store.logs import Offsets
 
 log = logging.getLogger(__name__)
@@ -46,12 +47,14 @@ class Reader:
         keyed: Set[str] | None = None,
         publishes: bool = True,
         has_calls: bool = False,
+        max_ahead: int = MAX_AHEAD,
     ) -> None:
         """Start reading at `checkpoint`. `on_ready` is called, on any thread, when there are records to take.
 
         `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
         offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
         `has_calls` says that a message may hold many events, and makes the polls smaller.
+        A partition is paused while it is more than `max_ahead` ahead of the slowest.
 
         Without `publishes`, the reader sets no offsets of the group either, as a catch-up's must not.
         Raises UserError if the settings need an extra that is not installed.
@@ -65,6 +68,7 @@ class Reader:
         self._only = only
         self._keyed = keyed
         self._has_calls = has_calls
+        self._max_ahead = max_ahead
         self._publishes = publishes and only is None
         self._registry = registry_for(settings)
         self._servers = ",".join(settings.servers)
@@ -128,6 +132,7 @@ class Reader:
     def _poll(self, connection: Connection) -> None:
         """Poll once, and wait for room in the queue."""
         connection.watermarks.peer_watermark = self.peer_watermark
+        connection.watermarks.max_ahead = self._max_ahead
         polled = connection.poll()
         if self.problem:
             log.info("Connected to Kafka at %s", self._servers)

@@ -61,6 +61,7 @@ class WatermarkTracker(Generic[P]):
         self._probed_at = MIN_TIME
         self.peer_watermark = MAX_TIME
         """In a cluster, the watermark of the partitions that other workers read."""
+        self.max_ahead = MAX_AHEAD
 
     @property
     def watermark(self) -> int:
@@ -81,7 +82,7 @@ class WatermarkTracker(Generic[P]):
         """The partitions to pause. Only a partition with records left to read can hold the others back."""
         lagging = [partition.watermark for partition in self._partitions.values() if partition.position < partition.end]
         slowest = min([*lagging, self.peer_watermark])
-        return {key for key, partition in self._partitions.items() if partition.watermark > slowest + MAX_AHEAD}
+        return {key for key, partition in self._partitions.items() if partition.watermark > slowest + self.max_ahead}
 
     def start(self, key: P, position: int) -> None:
         self._partitions[key] = _Partition(position, position)

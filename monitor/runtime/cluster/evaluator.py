@@ -15,6 +15,7 @@ import msgspec
 
 from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, SECOND, WallClock, iso
+from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import Batch
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
@@ -122,8 +123,9 @@ class ShardSource:
         merged = {name: merge_deltas(parts) for name, parts in deltas.items()}
         return Input(batch, wall, watermark, deltas=merged, needs_commit=has_moved or bool(bodies) or self._has_lock)
 
-    def forget(self, model: str) -> None:
-        self._bookmarks.forget(model, self._checkpoints.latest, self._clock.now())
+    def forget(self, request: ForgetRequest) -> None:
+        if request.is_whole_model:
+            self._bookmarks.forget(request.model, self._checkpoints.latest, self._clock.now())
 
     def lock_codebooks(self) -> None:
         self._reload_codebooks(lock=True)

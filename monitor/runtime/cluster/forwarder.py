@@ -19,7 +19,7 @@ from kafka.errors import KafkaError
 
 from monitor.aggregates.deltas import combine
 from monitor.core.times import MIN_TIME, SECOND, WallClock, monotonic_us
-from monitor.engine.counts import Counts
+from monitor.engine.counts import Answer
 from monitor.engine.encoder import Encoder
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Batch, Records, Reject
@@ -311,7 +311,7 @@ class Forwarder(Role):
                 watermark = newer or watermark
         return control, watermark
 
-    def _post(self, records: Records) -> tuple[Counts, list[Reject]]:
+    def _post(self, records: Records) -> tuple[Answer, list[Reject]]:
         """Adds one HTTP request's events to the batch, and returns the counts and rejects for the reply.
 
         Only the shards can detect a duplicate or late event, so the reply counts every valid event as accepted.
@@ -320,7 +320,7 @@ class Forwarder(Role):
         batch = self._decoder.decode(records, max_event_time(self._clock))
         self._batch.extend(batch)
         others = {"rejected": len(batch.rejects), "skipped": batch.skipped}
-        return Counts().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
+        return Answer().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
 
     def _reply(self) -> None:
         """Updates the status after a transaction, and answers the requests that were in it."""

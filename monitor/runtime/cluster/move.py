@@ -19,6 +19,7 @@ from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.cluster import create_cluster, is_cluster
 from monitor.store.database import STORE_ERRORS, Database, explain_store_error
+from monitor.store.halves import models_with_halves
 from monitor.store.inbox import models_with_inbox
 from monitor.store.journal import BLOCK_BATCH_SIZE
 from monitor.store.rows import RowTables
@@ -47,6 +48,11 @@ def move(old: Settings, new: Settings) -> str:
                 raise UserError(
                     f"Some events of {', '.join(busy)} in {source.name} are not counted yet, since the daemon was "
                     "killed. Start it once more, and stop it with SIGTERM."
+                )
+            if shards and (waiting := [name for name in models_with_halves(source) if name in new.models]):
+                raise UserError(
+                    f"Some KServe requests or responses of {', '.join(waiting)} wait in {source.name}, and a cluster "
+                    "cannot pair them. Start the daemon once without `format: kserve`, and stop it with SIGTERM."
                 )
             for table in schema.metadata.sorted_tables:
                 # The index's files name the journal's blocks by ids that the target assigns anew.

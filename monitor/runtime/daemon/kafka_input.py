@@ -17,8 +17,10 @@ from monitor.core.times import DAY, HOUR, MIN_TIME, WallClock
 from monitor.engine.counts import Counts
 from monitor.ingest.batch import WHOLE, Batch, Records, Share
 from monitor.ingest.decoder import keyed_topics, reads_calls
+from monitor.ingest.halves import RESPONSE_WAIT
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint, Topics
 from monitor.ingest.kafka.reader import Reader
+from monitor.ingest.kafka.watermarks import MAX_AHEAD
 from monitor.runtime.daemon.bookmarks import load_bookmarks, max_catch_up, topics_of
 from monitor.runtime.daemon.catch_up import CatchUp, Progress
 from monitor.runtime.daemon.checkpoints import CheckpointStore, Losses
@@ -109,7 +111,9 @@ class KafkaInput:
     def reconfigure(self, settings: Settings) -> None:
         """Starts catch-ups for the models that have joined. A reader goes on unless what it was opened with changes."""
         before, self._settings = self._settings, settings
-        old, new = ((each.kafka, keyed_topics(each), reads_calls(each)) for each in (before, settings))
+        old, new = (
+            (each.kafka, keyed_topics(each), reads_calls(each), _max_ahead(each)) for each in (before, settings)
+        )
         if old != new:
             self.close()
         self._open()
@@ -251,10 +255,23 @@ class KafkaInput:
     def _open_reader(self, topics: Topics, checkpoint: SourceCheckpoint, is_main: bool) -> Reader:
         assert self._settings.kafka
         kafka, keyed = self._settings.kafka, keyed_topics(self._settings)
-        calls = reads_calls(self._settings)
+        calls, ahead = reads_calls(self._settings), _max_ahead(self._settings)
         return Reader(
-            kafka, topics, checkpoint, self._clock, self._wake, keyed=keyed, publishes=is_main, has_calls=calls
+            kafka,
+            topics,
+            checkpoint,
+            self._clock,
+            self._wake,
+            keyed=keyed,
+            publishes=is_main,
+            has_calls=calls,
+            max_ahead=ahead,
         )
+
+
+def _max_ahead(settings: Settings) -> int:
+    """A KServe half waits in memory while the other half's partition is behind, so such partitions are kept close."""
+    return RESPONSE_WAIT if any(model.predictions.has_halves for model in settings.models.values()) else MAX_AHEAD
 
 
 def _also_for(models: Set[str], part: Part, had: SourceCheckpoint, main: SourceCheckpoint) -> Iterable[Part]:

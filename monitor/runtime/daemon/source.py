@@ -15,13 +15,15 @@ import numpy as np
 from monitor.config.settings import Settings
 from monitor.core.times import MAX_TIME, MIN_JUMP, MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Engine
+from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import NO_TIME, Batch, Records
-from monitor.ingest.decoder import Decoder
 from monitor.ingest.kafka.reader import Reader
+from monitor.ingest.pairing import Piece
 from monitor.join.delta import JoinDelta
 from monitor.runtime.daemon.catch_up import Progress
 from monitor.runtime.daemon.checkpoints import Losses
 from monitor.runtime.daemon.clock import MAX_AHEAD_OF_CLOCK, Leaps, events_agree_with, max_event_time
+from monitor.runtime.daemon.halves import DurableHalves
 from monitor.runtime.daemon.kafka_input import KafkaInput, Part
 from monitor.store.database import Database
 from monitor.store.state import Documents, StateStore
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 
 Feed = Callable[[int, int], list[Records]]
 """Events from within the process, for the demo. It returns the records that arrived between two times."""
+_Pieces = list[tuple[Piece, Part | None]]
+"""What is to be decoded, each with the part that its records are from. KServe's whole calls have none."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,8 @@ class Source(Protocol):
     def take_over_join(self) -> Iterator[Input]:
         """Keeps other processes from changing the join until the commit, and yields all that they have joined."""
 
-    def forget(self, model: str) -> None:
-        """Is called when all of a model's data has been removed, so that none of it is read again."""
+    def forget(self, request: ForgetRequest) -> None:
+        """Is called when data has been removed. Of a model that is removed whole, nothing may be read again."""
 
     def lock_codebooks(self) -> None:
         """Makes sure that no other process changes a codebook before the next commit."""
@@ -107,13 +111,14 @@ class DirectSource:
 
     def __init__(self, context: SourceContext, feed: Feed | None = None) -> None:
         self._settings, self._engine, self._clock = context.settings, context.engine, context.clock
-        self._feed = feed
+        self._feed, self._wake = feed, context.wake
         self._leaps = context.store.load("leaps", Leaps(self._engine.latest_clock))
         self._leaps_changed = False
         self._kafka = KafkaInput(
             self._settings, context.database, context.store, self._engine.counts, self._clock, context.wake
         )
-        self._decoder = Decoder(self._settings.models, self._kafka.bookmarks.removed_beside)
+        self._halves = DurableHalves(context.database, context.store)
+        self._configure_decoding()
 
     @property
     def reader(self) -> Reader | None:
@@ -135,23 +140,41 @@ class DirectSource:
         wall = self._read_clock()
         fed = self._feed(self._engine.latest_clock, wall) if self._feed else []
         parts = [*map(Part, fed), *self._kafka.take(wall, self._inbox_load)]
-        return self._input(parts, wall, needs_commit=bool(fed) or self._kafka.has_moved)
+        pieces, batch = self._pair(parts)
+        own_watermarks = {name: min(own, self._leaps.paused_at) for name, own in self._kafka.own_watermarks.items()}
+        pieces += [(piece, None) for piece in self._halves.release(self._watermark(wall), own_watermarks)]
+        return self._input(pieces, batch, wall, needs_commit=bool(fed) or self._kafka.has_moved)
 
     def receive(self, records: Records) -> Input:
-        """Returns the input for the events of one HTTP request, which arrive now."""
+        """Returns the input for the events of one HTTP request, which arrive now.
+
+        No wait ends here, since the answer would then give the statuses of other requests' events.
+        """
         wall = self._read_clock()
         part = Part(replace(records, arrivals=np.full(len(records.payloads), wall)))
-        return self._input([part], wall, needs_commit=True)
+        return self._input(*self._pair([part]), wall, needs_commit=True)
 
-    def forget(self, model: str) -> None:
-        self._kafka.forget(model)
-        self._decoder = Decoder(self._settings.models, self._kafka.bookmarks.removed_beside)
+    def has_halves(self, model: str) -> bool:
+        """Says whether any of a model's KServe requests or responses are waiting."""
+        return self._halves.has_waiting(model)
+
+    def release(self, request: ForgetRequest) -> Input:
+        """Ends the waits of the halves that a `forget` may be about, and returns their events."""
+        wall = self._read_clock()
+        pieces = self._halves.release_for(request, self._watermark(wall))
+        return self._input([(piece, None) for piece in pieces], Batch(), wall, needs_commit=True)
+
+    def forget(self, request: ForgetRequest) -> None:
+        self._halves.forget(request)
+        if request.is_whole_model:
+            self._kafka.forget(request.model)
+            self._configure_decoding()
 
     def reconfigure(self, settings: Settings) -> None:
         """Takes the settings of a reload, which the engine has already."""
         self._settings = settings
         self._kafka.reconfigure(settings)
-        self._decoder = Decoder(settings.models, self._kafka.bookmarks.removed_beside)
+        self._configure_decoding()
 
     def lock_codebooks(self) -> None:
         """Does nothing: a single daemon shares its codebooks with no one."""
@@ -161,7 +184,7 @@ class DirectSource:
 
     def save(self) -> Documents:
         self._leaps_changed = False
-        return {**self._kafka.save(may_expire=not self._leaps.doubted), "leaps": self._leaps}
+        return {**self._kafka.save(may_expire=not self._leaps.doubted), **self._halves.save(), "leaps": self._leaps}
 
     def on_commit(self) -> None:
         self._kafka.on_commit()
@@ -169,15 +192,42 @@ class DirectSource:
     def close(self) -> None:
         self._kafka.close()
 
-    def _input(self, parts: list[Part], wall: int, needs_commit: bool) -> Input:
-        """Decodes records, and adds the times. Without Kafka there is no backlog: the watermark is the wall clock."""
-        batch, leaps = Batch(), self._leaps
-        for part, decoded in zip(parts, self._decode(parts, wall), strict=True):
-            batch.recounted += self._kafka.note_decoded(part, decoded)
+    def _configure_decoding(self) -> None:
+        self._halves.configure(self._settings.models, self._kafka.bookmarks.removed_beside)
+        self._engine.show_halves(self._halves.counts)
+
+    def _pair(self, parts: list[Part]) -> tuple[_Pieces, Batch]:
+        """Returns what is to be decoded, and a batch with the statuses of the KServe halves that give no events."""
+        pairing, pieces, batch = self._halves.pairing, _Pieces(), Batch()
+        for part in parts:
+            rest, halves = pairing.split(part.records, part.share)
+            pieces += [(piece, part) for piece in rest]
+            if halves:
+                paired = pairing.pair(halves, part.share)
+                pieces += [(piece, None) for piece in pairing.pieces(paired.calls)]
+                batch.recounted += self._kafka.note_decoded(part, paired.batch)
+                batch.extend(paired.batch)
+        return pieces, batch
+
+    def _input(self, pieces: _Pieces, paired: Batch, wall: int, needs_commit: bool) -> Input:
+        """Decodes records, and adds the times."""
+        batch = Batch()
+        batch.extend(paired)
+        for (_, part), decoded in zip(pieces, self._decode([piece for piece, _ in pieces], wall), strict=True):
+            if part:
+                batch.recounted += self._kafka.note_decoded(part, decoded)
             batch.extend(decoded)
-        watermark = min(self._kafka.watermark if self._settings.kafka else wall, leaps.paused_at)
-        needs_commit |= self._leaps_changed
-        return Input(batch, wall, watermark, leaps.confirmed_until, {}, needs_commit, self._own_watermarks(batch))
+        watermark, own_watermarks = self._watermark(wall), self._own_watermarks(batch)
+        if held_back := self._halves.held_back(watermark, own_watermarks):
+            own_watermarks |= held_back
+            self._wake()
+        self._engine.show_halves(self._halves.counts)
+        needs_commit |= self._leaps_changed or self._halves.has_changes
+        return Input(batch, wall, watermark, self._leaps.confirmed_until, {}, needs_commit, own_watermarks)
+
+    def _watermark(self, wall: int) -> int:
+        """Without Kafka there is no backlog, so the watermark is the wall clock."""
+        return min(self._kafka.watermark if self._settings.kafka else wall, self._leaps.paused_at)
 
     def _inbox_load(self, model: str) -> int:
         inbox = self._engine.models[model].inbox
@@ -214,7 +264,7 @@ class DirectSource:
             self._leaps_changed = True
         return wall
 
-    def _decode(self, parts: list[Part], wall: int) -> list[Batch]:
+    def _decode(self, parts: list[Piece], wall: int) -> list[Batch]:
         """Decodes each part, and lets the events' timestamps confirm or disprove a leap of the clock."""
         batches, whole = self._decode_all(parts), Batch()
         whole.events = [events for batch in batches for events in batch.events]
@@ -223,12 +273,12 @@ class DirectSource:
             self._rewind(wall)
         self._leaps.observe_events(whole, max((part.records.newest_record_time for part in parts), default=NO_TIME))
         if (paused_at := self._leaps.paused_at) < MAX_TIME:
-            return self._decode_all([replace(part, records=_as_read_at(paused_at, part.records)) for part in parts])
+            return self._decode_all([part._replace(records=_as_read_at(paused_at, part.records)) for part in parts])
         return batches
 
-    def _decode_all(self, parts: list[Part]) -> list[Batch]:
+    def _decode_all(self, parts: list[Piece]) -> list[Batch]:
         max_ts = max_event_time(self._clock, self._engine.latest_clock)
-        return [self._decoder.decode(part.records, max_ts, part.share) for part in parts]
+        return [part.decode(max_ts) for part in parts]
 
     def _may_have_leapt_over(self, wall: int) -> bool:
         """Returns whether the stored clock may have skipped `wall` in a leap, so that a rewind to `wall` is safe.
@@ -242,6 +292,7 @@ class DirectSource:
         log.warning("The system clock was ahead, and has been set back. Going on from %s", iso(wall))
         self._leaps.rewind(wall)
         self._engine.rewind(wall)
+        self._halves.rewind(wall)
         self._leaps_changed = True
 
 

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -22,7 +23,7 @@ from monitor.checks.findings import Breach
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
 from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
-from monitor.engine.counts import Counts
+from monitor.engine.counts import Answer
 from monitor.engine.engine import Engine
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
@@ -47,7 +48,7 @@ MAX_COMMIT_INTERVAL = 10 * MINUTE
 MAX_INBOX_FOR_KAFKA, MAX_INBOX_FOR_REQUESTS = 250_000, 500_000
 """While the inboxes' load is this high, Kafka is not read, and requests with events wait. See `Inbox.load`."""
 
-Post = Callable[[Records], tuple[Counts, list[Reject]]]
+Post = Callable[[Records], tuple[Answer, list[Reject]]]
 """Takes the events of one HTTP request, and returns what became of them."""
 
 
@@ -172,23 +173,30 @@ class LoadedState:
         else:
             self._process(self.source.poll())
 
-    def settle(self, models: Collection[str]) -> None:
-        """Catches up, and empties these models' inboxes by running their checks on this thread. None may be lent."""
+    def settle(self, models: Collection[str], last: Callable[[], Input] | None = None) -> None:
+        """Catches up, and empties these models' inboxes by running their checks on this thread. None may be lent.
+
+        If `last` is given, its input is taken instead of catching up.
+        """
         policy = self.engine.checks_in_place
         self.engine.checks_in_place = lambda model, is_live: model.name in models or policy(model, is_live)
         try:
-            self.catch_up()
+            if last:
+                self._process(last())
+            else:
+                self.catch_up()
         finally:
             self.engine.checks_in_place = policy
 
-    def post(self, records: Records) -> tuple[Counts, list[Reject]]:
+    def post(self, records: Records) -> tuple[Answer, list[Reject]]:
         """Takes the events of one HTTP request, and returns what became of them."""
         assert isinstance(self.source, DirectSource), "in a cluster, the forwarders take the requests"
         received = self.source.receive(records)
         rejects = received.batch.rejects
         self.requests += 1
         self.background.note_request()
-        return Counts().add(self._process(received, self.requests).answer, rejects), rejects
+        statuses = self._process(received, self.requests).answer
+        return Answer(waiting=received.batch.waiting).add(statuses, rejects), rejects
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline, and returns how many alerts ended."""
@@ -208,14 +216,17 @@ class LoadedState:
         self.settle([request.model])
         self.changed = True  # Even a plan saves the model and compacts its buckets.
         if confirm:
-            # A plan that is refused must not disturb a cluster's shards.
+            # A plan that is refused must not disturb a cluster's shards, nor end the wait of a KServe half.
             if self.settings.cluster:
                 self.engine.forget(request, confirm=False)
+            elif isinstance(self.source, DirectSource) and self.source.has_halves(request.model):
+                self.engine.forget(request, confirm=False)
+                self.settle([request.model], partial(self.source.release, request))
             for joined in self.source.take_over_join():
                 self._process(joined)
         forgotten = self.engine.forget(request, confirm)
-        if confirm and request.scope is None and request.ids is None:
-            self.source.forget(request.model)
+        if confirm:
+            self.source.forget(request)
         return forgotten
 
     def commit(self, delivered: Collection[int] = ()) -> None:

@@ -4,8 +4,8 @@ An export has already been through the model's `fields`, `where`, `time` and env
 file is an export if its first row has the columns that every export has.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 
@@ -30,6 +30,8 @@ from monitor.ingest.files.exported import (
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.location import DataFile
 from monitor.ingest.files.reader import Files
+from monitor.ingest.pairing import decode_pieces
+from monitor.ingest.sorted_pairing import SortedPairing
 from monitor.ingest.task_fields import MAX_WEIGHT
 
 
@@ -56,7 +58,15 @@ class FileDecoder:
         else:
             self.files = Files(paths, Headers.for_models(models.values()).with_vectors(models.values()))
         self.models = models
-        self._usual, self._exported = Decoder(models), Decoder(exported)
+        self.pairing, self._exported = SortedPairing(models, Decoder(models)), Decoder(exported)
+
+    def decode_all(self, parts: Iterable[Records]) -> Iterator[Batch]:
+        """Decodes all that the files hold. KServe's calls come last, since a call's halves may be in any two files."""
+        with closing(self.pairing):
+            yield from map(self.decode, parts)
+            for pieces, statuses in self.pairing.finish():
+                yield statuses
+                yield decode_pieces(pieces)
 
     def decode(self, records: Records) -> Batch:
         indexes, starts = np.unique(self.files.indexes_of(records), return_index=True)
@@ -66,7 +76,7 @@ class FileDecoder:
                 raise UserError(f"{origin}: an export of `rows` lies among other files. Name the exports one by one.")
             self._unseen.discard(index)
         if not self._is_csv:
-            return self._usual.decode(records)
+            return decode_pieces(self.pairing.split(records))
         batch, ways = Batch(), [self._is_csv.get(index) for index in self.files.indexes_of(records).tolist()]
         for is_csv, rows in groupby(range(len(ways)), ways.__getitem__):
             batch.extend(self._decode(records.take(np.fromiter(rows, np.int64)), is_csv))
@@ -80,7 +90,7 @@ class FileDecoder:
     def _decode(self, records: Records, is_csv: bool | None) -> Batch:
         """Decodes the rows of exports, or of other files if `is_csv` is None."""
         if is_csv is None:
-            return self._usual.decode(records)
+            return decode_pieces(self.pairing.split(records))
         rows = [_plain(row, is_csv) if isinstance(row, dict) else row for row in records.payloads]
         batch = self._exported.decode(replace(records, payloads=rows))
         by_position = {at: row for at, row in zip(records.positions.tolist(), rows, strict=True) if type(row) is dict}

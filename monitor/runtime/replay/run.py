@@ -89,6 +89,7 @@ def replay_listing(
             notes.insert(0, count)
         settings = {name: model for name, (model, _) in fitted.items()}
         engine = Engine(settings, database, references=references, experiments=experiments)
+        engine.show_halves(decoder.pairing.counts)
         for name, spool in spools.items():
             if callbacks.finished:
                 keep_all_buckets(engine.models[name])
@@ -115,22 +116,22 @@ def _decode(
     counter = Engine({}, database)
     by_model = {name: RejectCounts() for name in (*spools, NO_MODEL)}
 
-    def reject(rejects: list[Reject], skipped: int = 0) -> None:
-        for name, own_rejects in rejects_by_model(rejects, spools).items():
+    def count_all_but_events(batch: Batch) -> None:
+        for name, own_rejects in rejects_by_model(batch.rejects, spools).items():
             by_model[name].add(own_rejects)
-        counter.ingest(Batch(rejects=rejects, skipped=skipped), MIN_TIME)
-        for rejected in rejects:
+        counter.ingest(Batch(rejects=batch.rejects, skipped=batch.skipped, half_statuses=batch.half_statuses), MIN_TIME)
+        for rejected in batch.rejects:
             callbacks.rejected(rejected)
 
-    for records in files.read(lambda share: callbacks.progress("Reading", share)):
-        batch = decoder.decode(records)
+    for batch in decoder.decode_all(files.read(lambda share: callbacks.progress("Reading", share))):
         for name, events in batch.events:
             spools[name].add(events)
-        reject(batch.rejects, batch.skipped)
+        count_all_but_events(batch)
     for name, spool in spools.items():
         detail = "the prediction has no ts, though others have"
         dropped = spool.fill_missing_times()
-        reject([Reject("prediction", files.origin(position), "missing_ts", detail, name, "") for position in dropped])
+        untimed = [Reject("prediction", files.origin(position), "missing_ts", detail, name, "") for position in dropped]
+        count_all_but_events(Batch(rejects=untimed))
     counter.commit()
     return by_model
 

@@ -114,4 +114,5 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         assert "BEGIN" in broken
         unused = {"charter", "shards", "digests"} | ({"offsets"} if source == "http" else set())
         # The inbox is written only if events come during a job, and the others only after longer traffic.
-        assert written | {"inbox", "fits", "unclaimed"} == schema.metadata.tables.keys() - unused
+        # Only a model that reads KServe's logs has halves.
+        assert written | {"inbox", "fits", "unclaimed", "halves"} == schema.metadata.tables.keys() - unused

@@ -15,6 +15,7 @@ from monitor.core.times import MINUTE
 from monitor.store import logs, schema, verification
 from monitor.store.columns import Checksummed, CorruptState
 from monitor.store.database import Database, back_up
+from monitor.store.halves import HalfBlocks
 from monitor.store.inbox import add_to_inbox
 from monitor.store.sqlite import FILE_NAME
 from monitor.store.state import stored_models
@@ -45,6 +46,7 @@ def sound(tmp_path_factory):
         logs.write_offsets(driver.database, {("topic", 0): 0x1234567})
         logs.add_to_outbox(driver.database, "pager", b"a notification")
         add_to_inbox(driver.database, "gone", 0, b"a batch", b"its details")
+        HalfBlocks(driver.database, "gone").write({1: b"a request"}, ())
         codes = UnclaimedCodes(driver.database)
         codes.set("topic id", 0, np.arange(5), 1)
         codes.save(START)

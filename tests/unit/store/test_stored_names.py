@@ -26,6 +26,7 @@ from monitor.engine.resets import ResetsState
 from monitor.engine.schedule import Clock
 from monitor.engine.stages import ShardJoinStats
 from monitor.experiments.state import ExperimentSetState
+from monitor.ingest.halves import HalfMessage
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState
@@ -39,6 +40,7 @@ from monitor.runtime.daemon.bookmarks import Bookmarks
 from monitor.runtime.daemon.checkpoints import TopicHistory
 from monitor.runtime.daemon.clock import Leaps
 from monitor.runtime.daemon.first_reads import ReadRanges
+from monitor.runtime.daemon.halves import HalvesState
 from monitor.runtime.daemon.state import CommitCounter
 from monitor.store.rows import BlockHeader
 from monitor.windows.activity import VersionActivity
@@ -64,6 +66,8 @@ STORED_TYPES = {
     "events": Counts,
     "experiments": ExperimentSetState,
     "gaps": ShuffleLosses,
+    "halves": HalvesState,
+    "halves table": HalfMessage,
     "inbox table": StoredBatch,
     "index_runs table": Listing,
     "join": JoinState,

@@ -7,9 +7,9 @@ log, waiting predictions, and the shard outputs that a cluster's evaluator has n
 Format 1 also recorded in three places what had been sent to the receivers. The migration moves those records into one
 document, and gives each alert the id of its incident.
 
-The tables `notification_history`, `row_blocks`, `row_days`, `index_runs`, `inbox` and `fits` are new, and start empty.
-Records and documents have more fields, which are read as their defaults where they are absent. This file works on the
-stored names, and not on the classes that read them.
+The tables `notification_history`, `row_blocks`, `row_days`, `index_runs`, `inbox`, `fits`, `unclaimed` and `halves` are
+new, and start empty. Records and documents have more fields, which are read as their defaults where they are absent.
+This file works on the stored names, and not on the classes that read them.
 """
 
 import json
@@ -118,6 +118,12 @@ def upgrade() -> None:
         *(sql.Column(name, sql.LargeBinary, nullable=False) for name in ("header", "body")),
     )
     _create_unclaimed_table()
+    op.create_table(
+        "halves",
+        sql.Column("model", sql.Text, primary_key=True),
+        sql.Column("number", sql.BigInteger, primary_key=True),
+        sql.Column("body", sql.LargeBinary, nullable=False),
+    )
 
 
 def _create_inbox() -> None:
