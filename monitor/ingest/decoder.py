@@ -35,6 +35,7 @@ from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt
 from monitor.ingest.kserve_events import with_any_bodies
 from monitor.ingest.objects import Dicts
+from monitor.ingest.recognition import UNREAD_REASONS, format_advice
 from monitor.ingest.routing import EventRouter, Routed
 from monitor.ingest.structs import read_dicts, read_structs
 from monitor.ingest.tables import ModelDecoder
@@ -145,8 +146,13 @@ class Decoder:
             columns = Columns(objects, self.router.mappings[name, kind])
             source = columns.mapping.source
             events.append((name, kind, self._models[name].decode(columns, records, indexes, latest)))
+            may_be_wrapped = not source.has_rows
             for row, (reason, detail, value) in sorted(columns.problems.items()):
                 index = int(indexes[row])
+                if may_be_wrapped and reason in UNREAD_REASONS:
+                    # The first such reject that is in the right format ends the search, so a flood stays cheap.
+                    detail += (advice := format_advice(records, index, kind, source.format))
+                    may_be_wrapped = bool(advice)
                 event = columns.documents[row] if source.has_rows else None
                 rejects[index].append(_reject(records, index, reason, detail, name, kind, event, source.each or None))
                 if value is not None:
