@@ -15,6 +15,8 @@ from monitor.ingest.json import as_document, excerpt, read_json
 KEY, HEADERS, ENVELOPE, DEFAULTS = "$key", "$headers", "$envelope", "$defaults"
 PATH = "$path"
 """The absolute path or the URL of a message's file. The file's reader adds it, and `send` posts it with the message."""
+LINE = "$line"
+"""The number of a message's line or row in its file. The file's reader adds it if a model reads it."""
 FORMATS_WITH_PATH: tuple[str, ...] = ("sagemaker",)
 """The formats whose adapters read PATH."""
 CARRIED = (KEY, HEADERS, PATH)

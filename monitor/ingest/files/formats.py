@@ -10,7 +10,7 @@ from typing import IO
 import pyarrow as pa
 
 from monitor.ingest.batch import Row
-from monitor.ingest.envelopes import PATH
+from monitor.ingest.envelopes import LINE, PATH
 from monitor.ingest.files.dates import with_clear_dates
 from monitor.ingest.files.delimited import CHARACTERS_PER_VALUE, NOT_UTF8_MESSAGE, read_delimited
 from monitor.ingest.files.expansion import MAX_ROW_BYTES, decompress
@@ -69,6 +69,8 @@ def as_events(
     columns = dict(zip(headers.rename([*folders]), folders.values(), strict=True))
     path = {PATH: file.address} if headers.reads_path else {}
     rows = with_clear_dates(rows, headers.times, reread)
+    if LINE in headers.wanted:
+        rows = ((line, row | {LINE: line} if isinstance(row, dict) else row, size) for line, row, size in rows)
     if not columns and not path:
         return rows
     return ((line, columns | row | path if isinstance(row, dict) else row, size) for line, row, size in rows)
