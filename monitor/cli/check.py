@@ -26,6 +26,7 @@ from monitor.onboarding import samples
 from monitor.onboarding.description import describe_disk_use, describe_settings
 from monitor.onboarding.diagnosis import Diagnosis, describe_halves
 from monitor.onboarding.join_mistakes import MIN_JOIN_SHARE
+from monitor.onboarding.meeting import read_meeting_samples
 from monitor.onboarding.mistakes import find_lookalikes, find_mistakes
 from monitor.report.schema import Report
 from monitor.store.postgres import require_driver
@@ -66,7 +67,7 @@ def _try_files(settings: Settings, listing: Listing) -> None:
     """Shows the fields from the first rows of the files, and the join from a replay of all rows."""
     warn(*listing.notes)
     diagnosis = Diagnosis(
-        settings.models, samples.read_files(listing.files, Headers.for_models(settings.models.values()))
+        settings.models, read_meeting_samples(listing.files, Headers.for_models(settings.models.values())).sources
     )
     _show_fields(diagnosis, settings)
     report = None

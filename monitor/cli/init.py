@@ -9,10 +9,12 @@ import typer
 from monitor.cli.options import LOCATIONS, Outcomes
 from monitor.cli.printing import plural, warn
 from monitor.core.errors import UserError
-from monitor.ingest.batch import Document, Kind, Unreadable
+from monitor.ingest.batch import Document, Kind, Records, Unreadable
 from monitor.ingest.files.listing import Listing, list_files
 from monitor.onboarding import samples
+from monitor.onboarding.bentoml import read_schema
 from monitor.onboarding.infer import infer_configuration
+from monitor.onboarding.meeting import read_meeting_samples
 
 
 def init(
@@ -22,20 +24,27 @@ def init(
     """Print a commented configuration that suits some sample events."""
     listing = list_files([file], outcomes or [])
     warn(*listing.notes, *listing.unreadable)
-    predictions = _read_samples(listing, "prediction")
-    name = re.sub(r"\W+", "_", Path(listing.names[0]).name.partition(".")[0]).strip("_") or "model"
-    text, questions = infer_configuration(predictions, _read_samples(listing, "outcome") if outcomes else None, name)
+    read = read_meeting_samples(listing.files, samples.ANY)
+    predictions = _messages(read.sources, listing, "prediction")
+    schema = read_schema([file for file, kind in listing.files if kind == "prediction"], predictions)
+    name = (
+        re.sub(r"\W+", "_", (schema and schema.name) or Path(listing.names[0]).name.partition(".")[0]).strip("_")
+        or "model"
+    )
+    known = _messages(read.sources, listing, "outcome") if outcomes else None
+    text, questions = infer_configuration(predictions, known, name, schema, "prediction" in read.cut)
     # The configuration is read as UTF-8, whatever the terminal's encoding is.
     typer.echo(text.encode())
     if questions:
         warn(f"Settle the {plural(questions, 'line')} marked CHECK, and then run `model-monitor check`.")
 
 
-def _read_samples(listing: Listing, kind: Kind) -> list[Document]:
-    """Returns the first events of the files, and warns of unreadable rows. Raises UserError if none can be read."""
+def _messages(read: list[Records], listing: Listing, kind: Kind) -> list[Document]:
+    """Returns the messages of one kind, and warns of unreadable rows. Raises UserError if none can be read."""
     paths = [file for file, of_kind in listing.files if of_kind == kind]
-    read = samples.read_files([(path, kind) for path in paths], samples.ANY)
-    rows = [(records, index, row) for records in read for index, row in enumerate(records.payloads)]
+    rows = [
+        (records, index, row) for records in read if records.kind == kind for index, row in enumerate(records.payloads)
+    ]
     bad = [
         f"{records.origin(int(records.positions[index]))}: {row.detail}"
         for records, index, row in rows

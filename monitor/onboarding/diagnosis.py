@@ -22,12 +22,13 @@ from monitor.ingest import parse
 from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Events, Kind, Records, Reject
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
-from monitor.ingest.json import read_json
 from monitor.ingest.objects import Dicts
+from monitor.ingest.recognition import message_at
 from monitor.ingest.sorted_pairing import SortedPairing
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
 from monitor.onboarding.profile import profile
+from monitor.onboarding.unpacking import as_rows
 
 MAX_PROFILED = 200
 """The number of sample events whose fields are profiled, in order to suggest another path or setting."""
@@ -78,7 +79,13 @@ class DecodedSample:
 
     @property
     def is_all_rejected(self) -> bool:
-        return len(self.rejects) >= len(self.columns) > 0
+        return bool(self.rejects) and not any(events.predictions or events.outcome_fields for events in self.events)
+
+    @cached_property
+    def rows(self) -> list[Document]:
+        """The events, with the paths that `fields` may give. The decoder's own keys in a call's rows are left out."""
+        mapping, events = self.columns.mapping, self.columns.documents
+        return as_rows(events, mapping.source, mapping.kind) if mapping.source.has_rows else events
 
     @cached_property
     def times(self) -> list[int | None]:
@@ -182,8 +189,8 @@ def _example(field_name: str, value: object, sample: DecodedSample) -> str:
 
 
 def _first_messages(records: Records) -> list[Document]:
-    values = (read_json(value) if isinstance(value, bytes) else value for value in records.payloads[:MAX_PROFILED])
-    return [value for value in values if isinstance(value, dict)]
+    messages = (message_at(records, index) for index in range(min(len(records.payloads), MAX_PROFILED)))
+    return [message for message in messages if message is not None]
 
 
 def count_joined(predictions: DecodedSample, outcomes: DecodedSample) -> int:
@@ -194,7 +201,7 @@ def count_joined(predictions: DecodedSample, outcomes: DecodedSample) -> int:
 
 def suggest_path(wanted: str, *samples: DecodedSample) -> str:
     """Returns a sentence with the events' path that is most like `wanted`, or else with the paths that they have."""
-    fields = [field for sample in samples for field in profile(sample.columns.documents[:MAX_PROFILED])]
+    fields = [field for sample in samples for field in profile(sample.rows[:MAX_PROFILED])]
     paths = list(dict.fromkeys(field.path for field in fields))
     similar = difflib.get_close_matches(wanted, paths, 1) or [path for path in paths if path.endswith(f".{wanted}")]
     return f"Did you mean {similar[0]}?" if similar else f"They have {', '.join(paths[:20])}."

@@ -1,30 +1,32 @@
 """Infers a commented configuration from sample events. This is the entry point of `init`.
 
-For each model it guesses the fields' roles, the task, the business values, the features and segments, the time
-settings, and how labels come. If the events have arms, it adds an experiment.
+It first unpacks the messages, as their format says. For each model it then guesses the fields' roles, the task, the
+business values, the features and segments, the time settings, and how labels come. If the events have arms, it adds an
+experiment.
 """
 
 import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
-from monitor.config.sections import Segment
+from monitor.config.model import EVENT_FIELDS, FOLD
 from monitor.config.task import metric_names, task_of
 from monitor.ingest.batch import Document
+from monitor.onboarding import bentoml
 from monitor.onboarding import roles as guessing
+from monitor.onboarding.answers import assign_answers
 from monitor.onboarding.blocking import ask_about_blocking, draft_blocking, find_blocking, reserve_decisions
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.embeddings import embedding_length, reserve_embeddings
+from monitor.onboarding.embeddings import reserve_embeddings
+from monitor.onboarding.features import claim_name, draft_features
 from monitor.onboarding.horizons import draft_shared_actuals, join_shared_actuals, reserve_horizon
-from monitor.onboarding.profile import FieldProfile, detect_envelope, profile
+from monitor.onboarding.profile import profile
 from monitor.onboarding.quantiles import Forecast, draft_forecast, reserve_quantiles
-from monitor.onboarding.roles import FEW_VALUES, NOT_FEATURES, Roles
-from monitor.onboarding.samples import SAMPLE_SIZE
+from monitor.onboarding.roles import NOT_FEATURES, Roles
+from monitor.onboarding.sources import ask_if_nothing_joins, draft_layout, require_events
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
 from monitor.onboarding.timing import (
     date_pattern,
-    follows_calendar,
     guess_labels,
     guess_timing,
     has_only_positives,
@@ -32,16 +34,14 @@ from monitor.onboarding.timing import (
     times_by_row,
 )
 from monitor.onboarding.units import assign_unit, choose_join, draft_unit_join
+from monitor.onboarding.unpacking import Sample, name_inputs, unpack_sample
 from monitor.onboarding.weights import draft_weight, reserve_weight_by_score, reserve_weights
 
-MAX_CATEGORIES = 200
-"""A text field with more distinct values is not used as a feature."""
-MAX_SEGMENTS, MAX_SEGMENT_VALUES, MAX_VALUES = 2, 100, 20
-"""How many segments to suggest, how many values a segment may have, and how many business values to suggest."""
-SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "channel", "segment", "tier", "language"}
-"""A feature whose path has one of these words is preferred as a segment."""
+MAX_VALUES = 20
+"""How many business values to suggest."""
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
 """A number on a click whose path has one of these words is taken for a business value."""
+_UNKNOWN_ZONE = "UTC", "the times have no zone; name theirs, such as Europe/Berlin"
 _PARTS = {"unit": "what is forecast", "id": "one forecast of it"}
 
 
@@ -51,58 +51,77 @@ class Configuration(NamedTuple):
 
 
 def infer_configuration(
-    prediction_messages: list[Document], outcome_messages: list[Document] | None, name: str
+    prediction_messages: list[Document],
+    outcome_messages: list[Document] | None,
+    name: str,
+    schema: bentoml.Schema | None = None,
+    is_cut: bool = False,
 ) -> Configuration:
-    """Returns a commented configuration for the samples. `name` is the model's, unless the events name their models."""
+    """Returns a commented configuration for the samples. `name` is the model's, unless the events name their models.
+
+    `is_cut` says that the files have more predictions. Raises UserError if the messages of a kind hold no event.
+    """
     whole = Draft()
-    prediction_format, predictions = detect_envelope(prediction_messages, "prediction")
-    outcome_format, outcomes = detect_envelope(outcome_messages or [], "outcome")
-    for model, (own_predictions, own_outcomes) in _by_model(predictions, outcomes, name).items():
+    predictions, outcomes = (
+        unpack_sample(prediction_messages, "prediction"),
+        unpack_sample(outcome_messages or [], "outcome"),
+    )
+    require_events(predictions)
+    if outcome_messages:
+        require_events(outcomes)
+    for model, (own_predictions, own_outcomes) in _by_model(predictions.rows, outcomes.rows, name).items():
         draft = whole.section("models", model)
-        for kind, envelope in {"predictions": prediction_format, "outcomes": outcome_format}.items():
-            if envelope != "plain":
-                draft.guess(f"{kind}.format", envelope, "from the events' envelope")
-        if experiment := _draft_model(draft, own_predictions, own_outcomes):
+        sides = name_inputs(predictions.take(own_predictions)), outcomes.take(own_outcomes)
+        for sample in sides:
+            draft_layout(draft, sample)
+        if experiment := _draft_model(draft, *sides, schema):
             section = whole.section("experiments", f"{model}-test")
             section.put("model", model)
             for key, (value, why) in experiment.items():
                 section.guess(key, value, why)
     whole.comment("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
     whole.comment("notify: [{webhook: http://127.0.0.1:9000/hook}]")
+    for sample in (predictions, outcomes):
+        if sample.problems:
+            whole.comment(
+                f"Left out {len(sample.problems):,} {sample.kind}s that cannot be read: {sample.problems[0]}."
+            )
 
-    source = f"{len(prediction_messages):,} predictions"
-    if outcomes:
-        source += f" and {len(outcomes):,} outcomes"
+    source = f"{len(predictions.rows):,} predictions"
+    if outcomes.rows:
+        source += f" and {len(outcomes.rows):,} outcomes"
     header = [f"# From {source}. Read each `guess`, and settle each `CHECK`."]
-    if len(prediction_messages) >= SAMPLE_SIZE:
-        header.append("# Those are the first in the file, so a version or an experiment that begins later is not seen.")
+    if is_cut or predictions.is_cut:
+        header.append("# Those are only a part, so a version or an experiment that begins elsewhere is not seen.")
     return Configuration("\n".join([*header, *whole.lines()]), whole.questions)
 
 
 def _by_model(
     predictions: list[Document], outcomes: list[Document], name: str
-) -> dict[str, tuple[list[Document], list[Document]]]:
-    """Splits the events by the model that they name. An outcome that names no known model goes to every model."""
+) -> dict[str, tuple[list[int], list[int]]]:
+    """Returns the rows of each model that the events name. An outcome that names no known model goes to every model."""
 
     def model_names(rows: list[Document]) -> dict[int, str]:
         column = guessing.assign_model(Roles(profile(rows)))
         return {index: str(value) for index, value in column.values.items()} if column else {}
 
-    by_model: dict[str, tuple[list[Document], list[Document]]] = defaultdict(lambda: ([], []))
+    by_model: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     prediction_models, outcome_models = model_names(predictions), model_names(outcomes)
     default = next(iter(prediction_models.values()), name)
-    for index, row in enumerate(predictions):
-        by_model[prediction_models.get(index) or default][0].append(row)
-    for index, row in enumerate(outcomes):
+    for index in range(len(predictions)):
+        by_model[prediction_models.get(index) or default][0].append(index)
+    for index in range(len(outcomes)):
         models = [outcome_models[index]] if outcome_models.get(index) in by_model else list(by_model)
         for model in models:
-            by_model[model][1].append(row)
+            by_model[model][1].append(index)
     return by_model
 
 
-def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> dict[str, tuple[Any, str]]:
+def _draft_model(
+    draft: Draft, served: Sample, known: Sample, schema: bentoml.Schema | None
+) -> dict[str, tuple[Any, str]]:
     """Writes one model's settings. Returns an experiment's settings with their comments, if the events have arms."""
-    predictions, outcomes, forecast = _guess_roles(rows, outcome_rows)
+    predictions, outcomes, forecast = _guess_roles(served, known, schema)
     quantiles = draft_forecast(draft, forecast, predictions, outcomes)
     task = "regression" if quantiles else guess_task(draft, predictions, outcomes)
     if task != "regression":
@@ -123,8 +142,13 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     reserved = {*EVENT_FIELDS, FOLD, *metric_names(settings), *task_of(settings).output_fields}
     values = _draft_values(draft, outcomes if task else outcomes or predictions, task, reserved)
     times = times_by_row(predictions)
-    _draft_features(draft, predictions, reserved | {*values}, times)
-    _draft_fields(draft, predictions, outcomes)
+    predictions.reserved.pop("inputs", None)
+    draft_features(draft, predictions, reserved | {*values}, times, schema.kinds if schema else {})
+    _draft_fields(draft, predictions, outcomes, schema, by_kind=bool(outcomes or schema or served.has_rows))
+    if schema:
+        bentoml.draft_version(draft, schema, predictions)
+    if outcomes:
+        ask_if_nothing_joins(draft, served, predictions, outcomes)
     if outcomes and outcomes.parts:
         draft_shared_actuals(draft, predictions, outcomes)
     elif outcomes and outcomes.joins_on == "unit":
@@ -149,15 +173,20 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     }
 
 
-def _guess_roles(rows: list[Document], outcome_rows: list[Document]) -> tuple[Roles, Roles | None, Forecast | None]:
+def _guess_roles(
+    served: Sample, known: Sample, schema: bentoml.Schema | None
+) -> tuple[Roles, Roles | None, Forecast | None]:
     """Guesses the roles that do not depend on the task. Fields with a use of their own are set aside first."""
-    predictions, outcomes = Roles(profile(rows)), Roles(profile(outcome_rows)) if outcome_rows else None
+    predictions, outcomes = Roles(profile(served.rows)), Roles(profile(known.rows)) if known.rows else None
     forecast = reserve_quantiles(predictions)
+    assign_answers(predictions, schema.with_role("prediction") if schema else served.answer_keys)
     reserve_embeddings(predictions)
     reserve_horizon(predictions)
     for roles in filter(None, (predictions, outcomes)):
         reserve_weights(roles)
     reserve_decisions(predictions, outcomes)
+    if schema:
+        bentoml.apply_schema(schema, predictions, outcomes)
     if outcomes:
         join_shared_actuals(predictions, outcomes)
     guessing.guess_prediction_roles(predictions, outcomes)
@@ -168,17 +197,6 @@ def _guess_roles(rows: list[Document], outcome_rows: list[Document]) -> tuple[Ro
         guessing.guess_outcome_roles(outcomes)
     reserve_weight_by_score(predictions, outcomes)
     return predictions, outcomes, forecast
-
-
-def _claim_name(draft: Draft, column: FieldProfile, taken: set[str], section: str = "fields") -> str:
-    """Returns an unused name for a field, adds it to `taken`, and writes the path if it is not the name's default."""
-    name = column.leaf if column.leaf not in taken else "_".join([*column.words, "x"][: max(len(column.words), 2)])
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    if column.path not in (name, f"features.{name}", f"segments.{name}", f"values.{name}"):
-        draft.put((section, name), column.path)
-    return name
 
 
 def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[str]) -> list[str]:
@@ -194,7 +212,7 @@ def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved:
         :MAX_VALUES
     ]
     taken = set(reserved)
-    names = [_claim_name(draft, column, taken) for column in numbers]
+    names = [claim_name(draft, column, taken) for column in numbers]
     if names and are_clicks:
         draft.guess(
             "values", {name: {"combine": "sum"} for name in names}, "added up over a list's clicks; 0 with none"
@@ -204,79 +222,17 @@ def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved:
     return names
 
 
-def _draft_features(draft: Draft, predictions: Roles, taken: set[str], times: dict[int, int]) -> None:
-    """Writes the unassigned fields as features, picks segments among them, and says why any field is left out."""
-    left_out = {
-        column.path: f"might be the {role}"
-        for role in ("score", "prediction", "label", "items")
-        for column in predictions.alternatives.get(role, [])
-    }
-    for column in (*predictions.reserved["decision"], *predictions.reserved["hold-out"]):
-        left_out[column.path] = "it says what was done with the prediction"
-    horizons = {_claim_name(draft, column, taken): len(column.counts) for column in predictions.reserved["horizon"]}
-    chosen: dict[str, tuple[FieldProfile, str]] = {}
-    room = MAX_FEATURES - len(predictions.reserved["embeddings"])
-    for column in predictions.unassigned:
-        if why := _why_no_feature(column, times) or ("past the limit" if len(chosen) == room else ""):
-            left_out[column.path] = why
-        else:
-            is_numeric_category = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
-            chosen[_claim_name(draft, column, taken)] = (
-                column,
-                "numeric" if column.is_numeric and not is_numeric_category else "categorical",
-            )
-    for name, (column, kind) in chosen.items():
-        draft.guess(("features", name), kind, f"{len(column.counts):,} values")
-    for column in predictions.reserved["embeddings"]:
-        draft.guess(
-            ("features", _claim_name(draft, column, taken)), "embedding", f"{embedding_length(column):,} numbers"
-        )
-    _draft_segments(draft, chosen, horizons)
-    for path, why in list(left_out.items())[:FEW_VALUES]:
-        draft.comment(f"{path} is left out: {why}.")
+def _draft_fields(
+    draft: Draft, predictions: Roles, outcomes: Roles | None, schema: bentoml.Schema | None, by_kind: bool
+) -> None:
+    """Writes the path of each role whose field has another name or is in doubt, and the format and zone of `ts`.
 
-
-def _draft_segments(draft: Draft, features: dict[str, tuple[FieldProfile, str]], horizons: dict[str, int]) -> None:
-    """Picks segments among the features. A forecast's horizon, given with its number of values, is always one."""
-    # Sorting these puts first the usual segment names, then text before numbers, then the fewest values.
-    segment_candidates = [
-        (not SEGMENT_WORDS & {*column.words}, column.is_numeric, len(column.counts), name)
-        for name, (column, kind) in features.items()
-        if kind == "categorical" and len(column.counts) <= MAX_SEGMENT_VALUES
-    ]
-    likely = [name for unnamed, numeric, _, name in sorted(segment_candidates) if not (unnamed and numeric)]
-    first = [{name: {"max": count}} if count > Segment().max else name for name, count in horizons.items()]
-    if segments := [*first, *likely][:MAX_SEGMENTS]:
-        draft.guess("segments", segments, "each value gets metrics and alerts of its own")
-    elif segment_candidates:
-        draft.comment(f"segments: [{min(segment_candidates)[3]}]  # to give each value metrics and alerts of its own")
-
-
-def _why_no_feature(column: FieldProfile, times: dict[int, int]) -> str:
-    """Returns the reason to leave a field out, or "" if it can be a feature."""
-    tests = {
-        "an embedding past the limit of their number or length": embedding_length(column) > 0,
-        "a list or an object": column.is_structure,
-        "a time": column.is_time,
-        "it looks like a spreadsheet's day numbers; save the column as dates": column.is_day_number,
-        "numbers with units or currency signs are not read": column.is_formatted,
-        "it looks like an id": column.is_id,
-        "it describes the file": column.name in NOT_FEATURES,
-        "it might be the label": column.name in guessing.USUAL_NAMES["label"].split()
-        and column.words[:1] != ["features"],
-        "it has one value": len(column.counts) == 1 and len(column.values) == column.size > FEW_VALUES,
-        "text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
-        "it follows the calendar, so each new value would look like a fault": follows_calendar(column, times),
-    }
-    return next((why for why, holds in tests.items() if holds), "")
-
-
-def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> None:
-    """Writes the path of each role whose field has another name or is in doubt, and the format and zone of `ts`."""
+    With `by_kind`, these go under `predictions` and `outcomes`, since they hold for only one kind of event.
+    """
     for section, roles in {"predictions": predictions, "outcomes": outcomes}.items():
         if not roles:
             continue
-        keys = (section, "fields") if outcomes else ("fields",)
+        keys = (section, "fields") if by_kind else ("fields",)
         for role, column in roles.assigned.items():
             path = [column.path, roles.id_part.path] if role == "id" and roles.id_part else column.path
             others = ", ".join(alternative.path for alternative in roles.alternatives.get(role, [])[:3])
@@ -303,8 +259,11 @@ def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> N
         if pattern := date_pattern(roles.assigned.get("ts"), predictions.assigned.get("ts")):
             draft.ask((*time, "format"), pattern, "is the day first, or the month?")
         if lacks_zone(roles.assigned.get("ts"), pattern):
-            draft.ask((*time, "zone"), "UTC", "the times have no zone; name theirs, such as Europe/Berlin")
-    if "id" not in {*predictions.assigned, *predictions.parts} and outcomes:
+            is_bentomls = schema and roles is predictions and roles.assigned["ts"].path == bentoml.TIMESTAMP
+            draft.ask((*time, "zone"), *(bentoml.zone_question() if is_bentomls else _UNKNOWN_ZONE))
+        if schema and roles is predictions and (outcomes or "label" not in predictions.assigned):
+            bentoml.draft_id(draft, keys, predictions)
+    if "id" not in {*predictions.assigned, *predictions.parts} and outcomes and not schema:
         draft.ask_in_comment(
             "no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
         )

@@ -1,5 +1,6 @@
 """Finds why sample outcomes do not meet their predictions, by id or by unit, for `check`."""
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,9 @@ def find_join_mistakes(
         return
     key, joined = model.labels.join_on, count_joined(predictions, outcomes)
     is_poor = not joins_well and joined < MIN_JOIN_SHARE * max(len(outcomes.present(key)), 1)
-    if key == "id" and (is_poor or _ids_recur(predictions)) and (advice := _suggest_unit(predictions, outcomes)):
+    if key == "id" and (unnumbered := [*_unnumbered_outcomes(predictions, outcomes)]):
+        yield from unnumbered
+    elif key == "id" and (is_poor or _ids_recur(predictions)) and (advice := _suggest_unit(predictions, outcomes)):
         yield advice
     elif predictions.present(key) and outcomes.present(key):
         if is_poor:
@@ -44,8 +47,8 @@ def _ids_recur(predictions: DecodedSample) -> bool:
 
 def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | None:
     """Returns the settings of a join by unit, if `init` would draft one for these samples."""
-    known = Roles(profile(outcomes.columns.documents))
-    predicted = guess_prediction_roles(Roles(profile(predictions.columns.documents)), known)
+    known = Roles(profile(outcomes.rows))
+    predicted = guess_prediction_roles(Roles(profile(predictions.rows)), known)
     choose_join(predicted, known)
     if known.joins_on != "unit":
         return None
@@ -64,6 +67,18 @@ def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | 
     return advice
 
 
+def _unnumbered_outcomes(predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
+    """Finds outcomes that name a whole call. The calls of one row still join, which hides the loss."""
+    rows = zip(predictions.keys, predictions.columns.row_numbers, strict=True)
+    calls = {key.removesuffix(":0") for key, number in rows if key and number == 0} - {*predictions.keys}
+    if named := [key for key in outcomes.keys if key in calls]:
+        call, row = parse.short_repr(named[0]), parse.short_repr(f"{named[0]}:0")
+        yield (
+            f"{len(named):,} of {len(outcomes.keys):,} outcomes name a call with several rows, such as {call}, and so "
+            f"meet none of them. Give each the id of its row, such as {row} for the first."
+        )
+
+
 def _poor_join(key: str, predictions: DecodedSample, outcomes: DecodedSample, joined: int) -> str:
     own, other = ([str(text) for text in dict.fromkeys(sample.present(key))] for sample in (predictions, outcomes))
     examples = [", ".join(map(parse.short_repr, texts[:MAX_EXAMPLE_IDS])) for texts in (own, other)]
@@ -74,7 +89,7 @@ def _poor_join(key: str, predictions: DecodedSample, outcomes: DecodedSample, jo
 
 def _suggest_key(key: str, predictions: DecodedSample, outcomes: DecodedSample) -> str:
     """Looks for a prediction field and an outcome field that would join better, and returns the remedy."""
-    sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
+    sides = [Roles(profile(sample.rows)) for sample in (predictions, outcomes)]
     assign_shared_id(*sides)
     paths = [roles.assigned["id"].path for roles in sides if "id" in roles.assigned]
     if paths and paths != [sample.columns.describe(key) for sample in (predictions, outcomes)]:
@@ -106,6 +121,7 @@ def _key_difference(name: str, prediction_ids: list[str], outcome_ids: list[str]
     changes = {
         "by a decimal point, as pandas writes a column with gaps": lambda key: key.removesuffix(".0"),
         "in how a date or a time is written": lambda key: ", ".join(map(parse.category, key.split(", "))),
+        "in base: BentoML logs request_id in decimal, and answers with it in hexadecimal": _as_decimal,
         "by leading zeros": lambda key: key.lstrip("0"),
         "in case, spaces or hyphens": lambda key: key.strip().casefold().replace("-", ""),
     }
@@ -113,6 +129,10 @@ def _key_difference(name: str, prediction_ids: list[str], outcome_ids: list[str]
         if match_well([*map(change, prediction_ids)], [*map(change, outcome_ids)]):
             return f"The {name}s differ {how}, and are compared as text."
     return None
+
+
+def _as_decimal(key: str) -> str:
+    return str(int(key, 16)) if re.fullmatch(r"[0-9a-f]{16}", key) else key
 
 
 def _delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[int]:

@@ -12,7 +12,8 @@ from monitor.config.model import ModelSettings
 from monitor.config.spelling import lookalike_notes
 from monitor.core.times import DAY, iso
 from monitor.ingest import cut_lists, parse, timestamps
-from monitor.ingest.batch import KINDS, Kind
+from monitor.ingest.batch import KINDS, Document, Kind
+from monitor.ingest.envelopes import DEFAULTS
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts
 from monitor.onboarding.diagnosis import (
@@ -27,7 +28,7 @@ from monitor.onboarding.diagnosis import (
 )
 from monitor.onboarding.join_mistakes import find_join_mistakes
 from monitor.onboarding.label_mistakes import find_label_mistakes
-from monitor.onboarding.profile import detect_envelope, profile
+from monitor.onboarding.source_mistakes import find_unread_events, find_wrong_layout, lacks_inputs
 
 MIN_WINDOW_PREDICTIONS = 500
 """With fewer predictions in the longest window, only a large drop would show."""
@@ -45,7 +46,10 @@ def find_mistakes(
         yield "Predictions and outcomes look swapped: each has the other's fields. Swap the two topics or files."
         return
     for kind, sample in zip(KINDS, (predictions, outcomes), strict=True):
-        yield from _unread_events(sample, kind)
+        if advice := find_wrong_layout(sample, kind):
+            yield advice
+            continue
+        yield from find_unread_events(model, sample, kind)
         yield from _absent_fields(model, sample, kind, others=outcomes if sample is predictions else predictions)
         yield from _cut_lists(sample, kind)
         yield from _implausible_times(sample, kind, now)
@@ -66,7 +70,9 @@ def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: Dec
     """Whether the predictions have no output, and look like outcomes or the outcomes look like predictions."""
 
     def has(sample: DecodedSample, kind: Kind, names: Sequence[str]) -> bool:
-        columns = Columns(Dicts(sample.columns.documents), FieldMapping(model, kind))
+        # The other kind of event may have an envelope, and so expect its defaults.
+        events: list[Document] = [{DEFAULTS: {}} | event for event in sample.columns.documents]
+        columns = Columns(Dicts(events), FieldMapping(model, kind))
         return not all(parse.is_missing(value) for name in names for value in columns.raw(name, NESTED_OBJECTS))
 
     outputs = OUTPUT_FIELDS.get(model.task or "", ())
@@ -77,23 +83,6 @@ def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: Dec
         if len(outcomes.columns)
         else has(predictions, "outcome", outcome_fields(model))
     )
-
-
-def _unread_events(sample: DecodedSample, kind: Kind) -> Iterator[str]:
-    """Finds an envelope that is not configured, and a `where` that keeps no event."""
-    source = sample.columns.mapping.source
-    if (
-        source.format == "plain"
-        and sample.rejects
-        and (envelope := detect_envelope(sample.first_messages, kind)[0]) != "plain"
-    ):
-        yield f"The {kind}s come in an envelope: set `{kind}s: {{format: {envelope}}}`."
-    if source.where and sample.first_messages and not len(sample.columns):
-        fields = {
-            field.path: [*field.counts][:10] for field in profile(detect_envelope(sample.first_messages, kind)[1])
-        }
-        seen = "; ".join(f"{path} is {', '.join(fields[path])}" for path in source.where if path in fields)
-        yield f"`{kind}s.where` keeps no event: {seen or 'compare its paths and values with the events'}."
 
 
 def _cut_lists(sample: DecodedSample, kind: Kind) -> Iterator[str]:
@@ -120,8 +109,13 @@ def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, othe
         needed += [
             name for name in outcome_fields(model) if name in sample.columns.mapping.source.fields | model.fields
         ]
+    explained = model.features if lacks_inputs(model, sample) else ()
     for name in readable_fields(model, kind):
-        if (name in needed or is_expected(name, model, sample, kind)) and not sample.present(name):
+        if (
+            name not in explained
+            and (name in needed or is_expected(name, model, sample, kind))
+            and not sample.present(name)
+        ):
             wanted_path = sample.columns.describe(name)
             subject = wanted_path if wanted_path == name else f"{wanted_path}, the path of `{name}`"
             if model.labels.join_on == "unit" and name in UNIT_JOIN_FIELDS:

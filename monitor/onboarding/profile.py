@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from monitor.config.source import EACH, Format
+from monitor.config.source import EACH
 from monitor.core.arrays import Floats
 from monitor.ingest import parse
-from monitor.ingest.batch import Document, Kind
-from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
+from monitor.ingest.batch import Document
+from monitor.ingest.paths import IN_MESSAGE
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 
 NEARLY_ALL = 0.95
@@ -69,7 +69,8 @@ class FieldProfile:
     @cached_property
     def words(self) -> list[str]:
         """The words of the whole path, in lower case: `user.createdAt` gives user, created and at."""
-        return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.path).lower())
+        path = self.path.removeprefix(IN_MESSAGE)
+        return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower())
 
     @property
     def leaf(self) -> str:
@@ -204,21 +205,6 @@ def _is_time(value: Any) -> bool:
             isinstance(value, date) or bool(DAY_OR_MONTH_FIRST.match(str(value))) or parse_timestamp(value) is not None
         )
     return False
-
-
-def detect_envelope(documents: list[Document], kind: Kind) -> tuple[Format, list[Document]]:
-    """Returns the envelope format that unwraps most of the messages, and their unwrapped events.
-
-    An event that lacks an id or a time gets its envelope's id or time.
-    """
-    for format_name, unwrap in UNWRAPPERS.items():
-        events = [event for document in documents if isinstance(event := unwrap(document, kind), dict)]
-        if 2 * len(events) > len(documents):
-            with_defaults = [{key: event[DEFAULTS].get(key) for key in ("id", "ts")} | event for event in events]
-            return format_name, [
-                {key: v for key, v in event.items() if not key.startswith(ENVELOPE[0])} for event in with_defaults
-            ]
-    return "plain", documents
 
 
 def profile(documents: list[Document]) -> list[FieldProfile]:

@@ -1,15 +1,17 @@
 """Reads the first events of files or Kafka topics, as samples for `init` and `check`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
 from monitor.ingest import parse
-from monitor.ingest.batch import Kind, Records
+from monitor.ingest.batch import Document, Kind, Records
 from monitor.ingest.decoder import keyed_topics
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.location import DataFile
@@ -42,29 +44,42 @@ class AnyHeaders(Headers):
         return stripped if len(set(stripped)) == len(set(names)) else list(names)
 
 
-ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns")
+ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns", reads_path=True)
 
 
-def read_files(files: Sequence[tuple[DataFile, Kind]], headers: Headers) -> list[Records]:
+class Sampled(NamedTuple):
+    sources: list[Records]
+    cut: set[Kind]
+    """The kinds of event whose files may have more."""
+
+    def messages(self, kind: Kind) -> list[Document]:
+        own = (records for records in self.sources if records.kind == kind)
+        return [message for records in own for message in records.payloads if isinstance(message, dict)]
+
+
+def read_files(
+    files: Sequence[tuple[DataFile, Kind]], headers: Headers, events_per_message: Callable[[Records], float]
+) -> Sampled:
     """Returns the first events of each named file, and of the files of each kind that were found in folders.
 
     Raises UserError if a named file cannot be read, or none of the found files of a kind.
     """
-    sample: list[Records] = []
+    sample = Sampled([], set())
     for _, group in groupby(enumerate(files), lambda each: each[0] if each[1][0].is_named else each[1][1]):
-        source = Files([file for _, file in group], headers)
-        if not (parts := list(_limit(source.read()))) and source.unreadable:
+        own = [file for _, file in group]
+        source, remaining = Files(own, headers), float(SAMPLE_SIZE)
+        for records in source.read():
+            size = events_per_message(records)
+            count = math.ceil(remaining / size)
+            sample.sources.append(
+                replace(records, payloads=records.payloads[:count], positions=records.positions[:count])
+            )
+            if (remaining := remaining - size * len(records.payloads)) <= 0:
+                sample.cut.add(own[0][1])
+                break
+        if remaining == SAMPLE_SIZE and source.unreadable:
             raise UserError(next(iter(source.unreadable.values())))
-        sample += parts
     return sample
-
-
-def _limit(parts: Iterable[Records]) -> Iterator[Records]:
-    remaining = SAMPLE_SIZE
-    for records in parts:
-        yield replace(records, payloads=records.payloads[:remaining], positions=records.positions[:remaining])
-        if (remaining := remaining - len(records.payloads)) <= 0:
-            return
 
 
 def read_topics(settings: Settings) -> tuple[list[Records], list[str]]:

@@ -25,6 +25,7 @@ CUT_OFF_SHARE = 0.8
 """If the slowest delay is this share of the longest that the sample could show, slower labels were probably cut off."""
 CUT_OFF_WAIT_MARGIN = 2
 """The margin to use instead of WAIT_MARGIN if slower labels were cut off."""
+MAX_ZONE_OFFSET = 14 * HOUR
 MIN_CALENDAR_SPAN = 2 * WEEK
 """A shorter sample cannot tell a field that follows the calendar from one that repeats each week."""
 
@@ -103,7 +104,9 @@ def guess_timing(
     roles, role = (outcomes, "ts") if outcomes else (predictions, "outcome_ts")
     known = {roles.key(row): time for row, time in times_by_row(roles, role, predictions.assigned.get("ts")).items()}
     guess_periods(draft, predicted.values(), _rare_share(predictions, outcomes) if task == "binary" else None)
-    _guess_wait(draft, predicted, known)
+    columns = predictions.assigned.get("ts"), roles.assigned.get(role)
+    zoneless = [lacks_zone(column, date_pattern(column, columns[0])) for column in columns]
+    _guess_wait(draft, predicted, known, has_one_zone=zoneless[0] == zoneless[1])
 
 
 def _rare_share(predictions: Roles, outcomes: Roles | None) -> float | None:
@@ -118,11 +121,12 @@ def _rare_share(predictions: Roles, outcomes: Roles | None) -> float | None:
     return len(predicted & positive) / len(predicted) or None
 
 
-def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, int]) -> None:
+def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, int], has_one_zone: bool) -> None:
     """Writes `labels.wait` from the times of the predictions and of the outcomes, both by id.
 
     If the oldest predictions were still getting labels when the sample ended, the user has to settle the wait. The
     draft is then at least the default, so that a sample of ten minutes does not make a day's delay late.
+    Without `has_one_zone`, only one side's times have a zone, so the delays change once the user names the other's.
     """
     delays = [known[key] - predicted[key] for key in known.keys() & predicted.keys()]
     if not any(delays):
@@ -134,6 +138,9 @@ def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, 
         seen = f"labels were still coming after {about(longest)}, when {labelled:.0%} of the oldest predictions had one"
         advice = "Later labels than this are left out, and alerts may lag by this long"
         draft.ask("labels.wait", wait_for(max(CUT_OFF_WAIT_MARGIN * longest, Labels().wait)), f"{seen}. {advice}")
+    elif not has_one_zone:
+        seen = f"the slowest took {about(longest)} if the zone is UTC, and up to {about(MAX_ZONE_OFFSET)} more if not"
+        draft.guess("labels.wait", wait_for(WAIT_MARGIN * (longest + MAX_ZONE_OFFSET)), seen)
     else:
         seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
         draft.guess("labels.wait", wait_for(WAIT_MARGIN * longest), seen)

@@ -33,14 +33,18 @@ class Files:
 
     A bad row becomes an `Unreadable` record. A named file that cannot be read raises UserError, which names the file.
     A file that was found in a folder is noted in `unreadable` instead, and the other files are read.
+    With `max_rows`, only that many rows of each file are read.
     """
 
-    def __init__(self, files: Sequence[tuple[Path | DataFile, Kind]], headers: Headers) -> None:
+    def __init__(
+        self, files: Sequence[tuple[Path | DataFile, Kind]], headers: Headers, max_rows: int | None = None
+    ) -> None:
         if len(files) > _MAX_FILES:
             raise UserError(f"These are {len(files):,} files, and the limit is {_MAX_FILES:,}.")
         self._files = [DataFile.at(file) if isinstance(file, Path) else file for file, _ in files]
         self._kinds = [kind for _, kind in files]
         self._headers = headers
+        self._max_rows = max_rows
         self._parquet_files: set[int] = set()
         self._tell: Callable[[], int] = int  # gives the position in the file that is being read
         self.unreadable: dict[int, str] = {}
@@ -109,7 +113,7 @@ class Files:
                     self._parquet_files.add(index)
                 rows = formats.read_rows(name, stream, self._headers)
                 reread = partial(formats.reread_rows, name, path, self._headers)
-                for row in formats.as_events(rows, file, self._headers, reread):
+                for row in islice(formats.as_events(rows, file, self._headers, reread), self._max_rows):
                     line = row[0]
                     yield row
         except formats.READ_ERRORS as error:
