@@ -73,6 +73,14 @@ def test_the_request_id_as_the_id_of_batches_is_warned_of(outcomes):
     assert "repeated an earlier prediction's id" in " ".join(printed(report).split())
 
 
+def test_an_id_with_the_line_counts_each_row_of_a_batch_once(tmp_path):
+    before_rotation = tmp_path / "data.1.log"
+    before_rotation.write_text(next(LOGS.glob("data/data.1.log.*")).read_text())
+    model = MODEL | {"predictions": {"fields": {"id": ["timestamp", "trace_id", "$line"]}}}
+    report = replay({"m": ModelSettings.model_validate(model)}, [before_rotation, LOGS])
+    assert version_of(report)["total"]["predictions"] == len(PREDICTIONS)
+
+
 @pytest.mark.parametrize(("as_id", "joined"), [(lambda header: str(int(header, 16)), 4), (str, 0)])
 def test_the_callers_request_id_joins_only_in_decimal(tmp_path, as_id, joined):
     ids = [as_id(call["request_id"]) for call in CALLS if len(call["orders"]) == 1]
