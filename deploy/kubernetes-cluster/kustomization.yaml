@@ -2,8 +2,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [budget.yaml, deployment.yaml, services.yaml]
-# For KServe's logger, with `kserve_listen` in monitor.yml:
-# components: [../kubernetes-kserve]
 
 # Build deploy/Dockerfile, push the image, and put its name here.
 images:

@@ -1,6 +1,5 @@
 # POD_IP comes from the Deployment. Each other ${NAME} is a key of the Secret `model-monitor`.
 listen: 0.0.0.0:8077
-# kserve_listen: 0.0.0.0:8078
 state: ${MONITOR_STATE}
 token: ${MONITOR_TOKEN}
 kafka: {bootstrap_servers: "kafka:9092"}

@@ -6,7 +6,6 @@ metadata:
   labels: &labels {app.kubernetes.io/name: model-monitor}
 spec:
   selector: *labels
-  publishNotReadyAddresses: false
   ports:
     - {name: http, port: 8077, targetPort: http}
 ---

@@ -6,6 +6,7 @@ metadata:
   labels: &labels {app.kubernetes.io/name: model-monitor}
 spec:
   selector: *labels
-  publishNotReadyAddresses: false
+  # The daemon is not ready while Kafka is away, but it still takes events, and the logger would not try again.
+  publishNotReadyAddresses: true
   ports:
     - {name: http-kserve, port: 8078, targetPort: 8078}

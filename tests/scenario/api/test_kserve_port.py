@@ -50,6 +50,7 @@ def test_the_port_takes_the_loggers_events_with_any_content_type_and_tells_nothi
     assert log(daemon.open_url, "request", b"", None).ok
     assert daemon.report()["events"]["rejected"] == 0
     assert ids(daemon, "m") == [f"{call_id}:{row}" for call_id in sorted(calls) for row in range(3)]
+    assert daemon.report()["models"]["m"]["halves"]["paired"] == len(calls)
     assert set(daemon.series("kserve_refusals_total")) == {0}
 
 

@@ -1,13 +1,19 @@
 """Days of KServe's calls against the same traffic as plain events, and with some of the requests lost."""
 
+import json
 from itertools import count, islice
 
 import numpy as np
 
+from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, iso
+from monitor.ingest.batch import Records
+from monitor.ingest.decoder import Decoder
 from monitor.ingest.kserve import REQUEST
-from tests.driver import START, Driver, alike
-from tests.unit.ingest.kserve_logger import structured, tensor
+from monitor.ingest.pairing import Pairing
+from tests.driver import START, Driver, alike, column
+from tests.running import command
+from tests.unit.ingest.kserve_logger import RECORDED, headers, record, recorded, structured, tensor
 
 PLAIN = {
     "task": "binary",
@@ -60,3 +66,40 @@ def test_a_few_lost_requests_raise_no_alert_and_hide_no_fault(tmp_path):
         assert alerts_after(12, lost=0.02) == set()
         assert alerts_after(3, lost=0.02, amount_scale=1000) == {("FeatureBroken", "amount")}
         assert ("FeatureBroken", "device") in alerts_after(3, lost=1)
+
+
+def test_a_buckets_folder_of_real_replies_is_replayed(tmp_path):
+    names = [name for name in RECORDED if name.startswith("GET") or name.endswith(("score", "proba", "columns"))]
+    folder = tmp_path / "logs/shop/m/predictor"
+    folder.mkdir(parents=True)
+    for number, name in enumerate(names):
+        request, response, content_type = recorded(name)
+        own = {"content_type": content_type, "id": f"call-{number}"}
+        halves = {"request": record("request", request, **own), "response": record("response", response, **own)}
+        # The logger writes one record as an object, and several as an array.
+        for half, content in (halves if number % 2 else {"request": [*halves.values()]}).items():
+            (folder / f"call-{number}-{half}.json").write_text(json.dumps(content))
+    source = {"format": "kserve", "columns": ["amount", "age"], "fields": {"id": "$envelope.id"}}
+    model = {"task": "binary", "segments": ["age"], "predictions": source}
+    (tmp_path / "monitor.yml").write_text(json.dumps({"models": {"m": model}}))
+    done = command("replay", "monitor.yml", "logs", "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    report, calls = json.loads(done.stdout), sum(not name.startswith("GET") for name in names)
+    assert (report["events"]["accepted"], report["events"]["rejected"]) == (3 * calls, 0)
+    assert (report["models"]["m"]["halves"]["paired"], report["events"]["read"]) == (calls, 2 * len(names) + 2 * calls)
+
+
+def test_halves_with_binary_tensors_pair_on_kafka():
+    models = {"m": ModelSettings.model_validate(KSERVE)}
+    pairing, given = Pairing(models, Decoder(models)), [headers(half, prefix="ce_") for half in ("request", "response")]
+    records = Records(
+        "prediction",
+        recorded("binary columns")[:2],
+        np.arange(2),
+        str,
+        topic="t",
+        envelope=lambda at: (None, given[at]),
+    )
+    _, halves = pairing.split(records)
+    (piece,) = pairing.pieces(pairing.pair(halves).calls)
+    assert column(piece.decode(), "feature_0") == [12.5, 80, 50]

@@ -12,15 +12,15 @@ from tests.services.packages import ROOT
 from tests.system.deploy.tools import check
 
 
-@pytest.fixture(scope="module", params=["kubernetes", "kubernetes-cluster"])
-def folder(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
     deploy = shutil.copytree(ROOT / "deploy", tmp_path_factory.mktemp("manifests") / "deploy")
     for name in ("kustomization.yaml", "monitor.yml"):
-        file = deploy / request.param / name
+        file = deploy / "kubernetes" / name
         text, count = re.subn(r"^# (?=components:|kserve_listen:)", "", file.read_text(), flags=re.MULTILINE)
         assert count == 1
         file.write_text(text)
-    return deploy / request.param
+    return deploy / "kubernetes"
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +36,12 @@ def test_each_fits_the_schema_of_kubernetes(built, release):
 
 
 def test_only_inference_services_reach_the_open_port_and_only_by_its_own_service(built, folder, monkeypatch):
-    for name, value in {"POD_IP": "127.0.0.7", "MONITOR_STATE": "postgresql://db/x", "MONITOR_TOKEN": "t"}.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MONITOR_TOKEN", "from-the-secret")
     settings = load(folder / "monitor.yml")
     labels = built["Deployment", "model-monitor"]["spec"]["template"]["metadata"]["labels"]
     own, usual = (built["Service", name]["spec"] for name in ("model-monitor-kserve", "model-monitor"))
     assert (own["selector"], [port["targetPort"] for port in own["ports"]]) == (labels, [settings.kserve_listen.port])
-    assert own["publishNotReadyAddresses"] == usual["publishNotReadyAddresses"] == (not settings.cluster)
+    assert own["publishNotReadyAddresses"]
     assert [port["targetPort"] for port in usual["ports"]] == ["http"]
 
     policies = [each["spec"] for (kind, _), each in built.items() if kind == "NetworkPolicy"]
