@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 from kafka import KafkaProducer
 
@@ -59,8 +60,16 @@ def test_halves_on_two_topics_give_the_plain_report_through_a_kill_and_a_catch_u
     assert statuses(report["events"]) == {"accepted": 4 * rows, "skipped": 200, "duplicate": repeated}
     assert totals(report) == totals(report, "plain")
 
-    daemon.configure(settings | {"models": models | {"added": kserve}})
+    # No model takes these calls at first. Their rows get a new status when one catches up.
+    others = [replace(call, service="other") for call in make_calls(10, now() - HOUR, prefix="other")]
+    log(kafka, topics, [half for call in others for half in (call.response, call.request)], rng)
+    other_rows = sum(len(call.rows) for call in others)
+    daemon.wait_until_read(report["events"]["read"] + 10 + other_rows)
+    other = KSERVE | {"predictions": KSERVE["predictions"] | {"topics": list(topics)}}
+    daemon.configure(settings | {"models": models | {"added": kserve, "other": other}})
     daemon.post("/-/reload").raise_for_status()
     await_halves("added", lone_responses=1, paired=200)
     wait_for(lambda: totals(daemon.report(), "added") == totals(report, "plain"), "the added model's outcomes")
-    assert statuses(daemon.report()["events"])["skipped"] == 200
+    await_halves("other", paired=10)
+    wait_for(lambda: daemon.report()["events"]["accepted"] == 6 * rows + other_rows, "the rows of both models")
+    assert daemon.report()["events"]["skipped"] == 210
