@@ -11,6 +11,7 @@ from monitor.api.access import warn_if_open
 from monitor.cli.options import LOCATIONS, Config, Outcomes
 from monitor.cli.printing import say, terminal, warn
 from monitor.cli.replay import replay_with_progress
+from monitor.config.kafka_rules import require_connectable
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.config.secrets import KNOWN_SECRETS
@@ -48,6 +49,7 @@ def check(
     if not isinstance(settings.state, Path):
         require_driver()
     if settings.kafka:
+        require_connectable(settings.kafka)
         client_class(settings.kafka)
     say(f"{config} is valid.", *map(KNOWN_SECRETS.hide, describe_settings(settings)))
     warn_if_open(settings)

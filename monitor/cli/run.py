@@ -16,6 +16,7 @@ from monitor.cli.options import Config
 from monitor.cli.printing import escape_log_record, say
 from monitor.config.base import DEFAULT_ADDRESS, Address
 from monitor.config.configuration import Configuration
+from monitor.config.kafka_rules import require_connectable
 from monitor.config.load import load, own_settings, read_configuration
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
@@ -45,8 +46,10 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
     `greeting` is printed once the server listens, with `{address}` filled in.
     """
 
-    def read_and_warn() -> Settings | Configuration:
+    def read_and_check() -> Settings | Configuration:
         settings = read_settings()
+        if kafka := own_settings(settings).kafka:
+            require_connectable(kafka)
         warn_if_open(own_settings(settings))
         return settings
 
@@ -54,10 +57,10 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
         handler.addFilter(escape_log_record)
     signals = _catch_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     # The first settings decide between a daemon and a worker, which then gets them without a second read.
-    first = [read_and_warn()]
+    first = [read_and_check()]
 
     def read() -> Settings | Configuration:
-        return first.pop() if first else read_and_warn()
+        return first.pop() if first else read_and_check()
 
     with (
         Worker(read) if own_settings(first[0]).cluster else Service(read, feed) as service,

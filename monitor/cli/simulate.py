@@ -11,6 +11,7 @@ import typer
 from monitor.api.client import DaemonClient
 from monitor.cli.options import Token
 from monitor.config.base import period
+from monitor.config.kafka_rules import require_connectable
 from monitor.config.load import load
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME, SECOND, WallClock, floor, now
@@ -41,6 +42,8 @@ def simulate(
     login_settings = load(login).kafka if login else None
     if login and not (kafka and login_settings):
         raise UserError("--login needs --kafka, and a configuration that has `kafka`.")
+    if login_settings:
+        require_connectable(login_settings)
     if out is not None:
         end = floor(now(), SECOND)
         start = end - (duration or CYCLE)

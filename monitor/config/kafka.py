@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_va
 
 from monitor.config.base import Duration, FilePath, Name, Section, as_list, duration, raise_problems
 from monitor.config.kafka_options import confluent_options, kafka_python_options
-from monitor.config.kafka_rules import confluent_problems, kafka_python_problems
 from monitor.config.logins import MskIamSettings, OAuthSettings, protects_secrets
 from monitor.config.receivers import is_http
 from monitor.config.source import Topics
@@ -99,15 +98,11 @@ class KafkaSettings(Section):
         return confluent_options(options) if info.data["client"] == "confluent" else kafka_python_options(options)
 
     @model_validator(mode="after")
-    def _validate_connection(self) -> Self:
+    def _validate_logins(self) -> Self:
         if self.oauth and self.msk_iam:
             raise ValueError("give `oauth` or `msk_iam`, not both")
         if self.schema_registry and self.schema_registry.oauth and not self.oauth:
             raise_problems([(("schema_registry", "oauth"), "there is no `kafka.oauth` to get the token from")])
-        if self.options:
-            login = "oauth" if self.oauth else "msk_iam" if self.msk_iam else None
-            find_problems = confluent_problems if self.client == "confluent" else kafka_python_problems
-            raise_problems((("options", *at), text) for at, text in find_problems(self.options, login))
         return self
 
     @model_validator(mode="after")

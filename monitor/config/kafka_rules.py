@@ -1,21 +1,27 @@
-"""Finds the options under `kafka.options` that are each valid, but with which the client cannot connect.
+"""Finds the settings under `kafka` that are each valid, but with which the client cannot connect.
 
 Examples are a SASL mechanism without its user, and a certificate that is missing. Nothing here opens a socket.
+These rules are no part of loading, so that a replay can use the production file on a machine that lacks its secrets.
 """
 
 import logging
+import ssl
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from monitor.config.base import Problem
+from monitor.config.kafka import KafkaSettings
 from monitor.config.kafka_options import (
     CONFLUENT_DEFAULTS,
     KAFKA_PYTHON_DEFAULTS,
     KAFKA_PYTHON_NAMES,
     confluent_refusal,
 )
+from monitor.config.problems import error_list, format_key_path
+from monitor.config.secrets import KNOWN_SECRETS
+from monitor.core.errors import UserError
 
 Options = Mapping[str, Any]
 
@@ -26,7 +32,33 @@ _NO_TOKEN = "OAUTHBEARER has no way to get a token; add `kafka.oauth` or `kafka.
 _OIDC = "sasl.oauthbearer."
 
 
-def kafka_python_problems(options: Options, login: str | None) -> Iterator[Problem]:
+def require_connectable(settings: KafkaSettings) -> None:
+    """Raise UserError, with every problem under its key, if the client could not connect from this machine."""
+    problems = list[Problem]()
+    if settings.options:
+        login = "oauth" if settings.oauth else "msk_iam" if settings.msk_iam else None
+        find_problems = _confluent_problems if settings.client == "confluent" else _kafka_python_problems
+        problems += [(("kafka", "options", *at), text) for at, text in find_problems(settings.options, login)]
+    if settings.oauth and settings.oauth.ca_file and (text := _ca_file_problem(settings.oauth.ca_file)):
+        problems.append((("kafka", "oauth", "ca_file"), text))
+    if problems:
+        lines = [f"{format_key_path(at, KNOWN_SECRETS)}: {KNOWN_SECRETS.hide(text)}" for at, text in problems]
+        raise UserError(error_list("The configuration's `kafka`", lines, str))
+
+
+def _ca_file_problem(path: Path) -> str | None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        return "holds no certificate in PEM format"
+    except OSError as error:
+        return f"cannot read the file: {error.strerror}"
+    except ValueError:
+        return "should be the path of a file"
+    return None
+
+
+def _kafka_python_problems(options: Options, login: str | None) -> Iterator[Problem]:
     """Check the options together. `login` is the key that gives tokens, `oauth` or `msk_iam`, if one is set."""
     from kafka import KafkaConsumer
 
@@ -44,7 +76,7 @@ def kafka_python_problems(options: Options, login: str | None) -> Iterator[Probl
         yield (), f"each should be less than the next: {', '.join(f'{name} ({values[name]})' for name in names)}"
 
 
-def confluent_problems(options: Options, login: str | None) -> Iterator[Problem]:
+def _confluent_problems(options: Options, login: str | None) -> Iterator[Problem]:
     """Do the same for confluent-kafka."""
     # Where the library has two names for an option, a message uses the one that was written, or else the first.
     spellings = {ours: theirs for theirs, ours in reversed(KAFKA_PYTHON_NAMES.items())}

@@ -1,8 +1,6 @@
 """Defines the settings of the two logins that give Kafka a token: OAuth client credentials, and Amazon MSK's IAM."""
 
 import re
-import ssl
-from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -70,18 +68,6 @@ class OAuthSettings(Section):
             if not re.fullmatch("[!-~][ -~]*", value):
                 raise_problems([((name,), "should be one line of ASCII text")])
         return extensions
-
-    @field_validator("ca_file")
-    @classmethod
-    def _require_certificate(cls, path: Path | None) -> Path | None:
-        try:
-            if path:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-        except ssl.SSLError:
-            raise ValueError(f"{path} holds no certificate in PEM format") from None
-        except OSError as error:
-            raise ValueError(f"cannot read {path}: {error.strerror}") from None
-        return path
 
 
 class MskIamSettings(Section):

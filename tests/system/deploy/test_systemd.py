@@ -8,7 +8,6 @@ from pathlib import Path
 import yaml
 
 from monitor.config.load import load
-from tests.services.identity import make_certificate
 from tests.services.packages import ROOT
 from tests.services.waiting import wait_for
 from tests.system.deploy.tools import check
@@ -39,9 +38,7 @@ def test_a_tls_key_that_only_root_reads_reaches_the_daemon_and_may_be_absent(tmp
     assert Path(source).parent == Path(setting("ExecStart")[0].split()[-1]).parent
     assert [each.partition(":")[0] for each in setting("SetCredential")] == [name]
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
-    make_certificate(tmp_path / "client.crt", tmp_path / name)
-    with_kafka = re.sub("(?m)^# (?=kafka:|  )", "", (FOLDER / "monitor.yml").read_text())
-    (tmp_path / "monitor.yml").write_text(with_kafka.replace(str(Path(source).parent), str(tmp_path)))
+    (tmp_path / "monitor.yml").write_text(re.sub("(?m)^# (?=kafka:|  )", "", (FOLDER / "monitor.yml").read_text()))
     assert load(tmp_path / "monitor.yml").kafka.options["ssl_keyfile"] == str(tmp_path / name)
 
 

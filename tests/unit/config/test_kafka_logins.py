@@ -1,4 +1,4 @@
-"""Loading refuses a login or options with which the client could not connect, and itself connects nowhere."""
+"""A login or options with which the client could not connect are refused, by a test that connects nowhere."""
 
 import json
 import select
@@ -6,9 +6,11 @@ import socket
 
 import pytest
 
+from monitor.config.kafka_rules import require_connectable
 from monitor.config.load import load
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
+from tests.running import command
 from tests.services.identity import make_certificate
 
 OAUTH = {"token_url": "https://idp.test/token", "client_id": "monitor", "client_secret": "hush-secret"}
@@ -36,7 +38,8 @@ def configure(files, monkeypatch):
         def with_keys(**keys):
             document = json.dumps({"kafka": {"bootstrap_servers": address} | keys, "models": ["m"]})
             (path := files / "monitor.yml").write_text(document.replace("LISTENER", address))
-            return load(path).kafka
+            require_connectable(kafka := load(path).kafka)
+            return kafka
 
         yield with_keys
         assert select.select([listener], [], [], 0)[0] == []
@@ -66,6 +69,7 @@ def refusal(configure, **keys):
         (TLS | {"ssl_cafile": "text"}, "ssl_cafile: holds no certificate"),
         (TLS | {"ssl_certfile": "cert.pem", "ssl_keyfile": "absent"}, "ssl_keyfile: cannot read"),
         (TLS | {"ssl_certfile": "cert.pem", "ssl_keyfile": "key.pem"}, "that key's ssl_password"),
+        (TLS | {"ssl_crlfile": "cert.pem"}, "ssl_crlfile: kafka-python cannot load it"),
         ({"sasl_plain_password": ["hush"]}, "sasl_plain_password: should be text"),
         ({"receive_buffer_bytes": "big"}, "should be a whole number"),
         ({"ssl_check_hostname": "maybe"}, "should be of the same kind as its default"),
@@ -107,7 +111,7 @@ def test_what_confluent_would_refuse(configure, options, words):
         ({"oauth": OAUTH | {"client_secret": ["hush"]}}, "client_secret: should be"),
         ({"oauth": OAUTH | {"extensions": {"extension_logicalCluster": "a"}}}, "a name has only letters"),
         ({"oauth": OAUTH | {"extensions": {"logicalCluster": "a\x01b=c"}}}, "one line of ASCII"),
-        ({"oauth": OAUTH | {"ca_file": "absent"}}, "ca_file: cannot read"),
+        ({"oauth": OAUTH | {"ca_file": "hush-absent"}}, "ca_file: cannot read"),
         ({"oauth": OAUTH | {"ca_file": "text"}}, "holds no certificate"),
         ({"oauth": OAUTH, "msk_iam": MSK}, "not both"),
         ({"oauth": OAUTH, "options": TLS}, "security_protocol: has no login"),
@@ -141,3 +145,17 @@ def test_right_settings_load_in_silence(configure, capfd):
     own = {"token.endpoint.url": "http://LISTENER/token", "client.id": "monitor", "client.secret": "hush-oidc"}
     configure(client="confluent", options=OIDC | {f"sasl.oauthbearer.{name}": value for name, value in own.items()})
     assert capfd.readouterr().err == ""
+
+
+def test_only_the_commands_that_use_kafka_need_its_files_and_its_password(tmp_path):
+    options = SASL | {"sasl_mechanism": "PLAIN", "sasl_plain_username": "u", "sasl_plain_password": ""}
+    kafka = {"bootstrap_servers": "127.0.0.1:1", "options": options | {"ssl_cafile": str(tmp_path / "absent")}}
+    settings = {"kafka": kafka, "listen": "127.0.0.1:0", "models": {"m": {"task": "binary"}}}
+    (config := tmp_path / "monitor.yml").write_text(json.dumps(settings))
+    (events := tmp_path / "events.jsonl").write_text('{"id": 1, "ts": "2026-01-01T00:00:00Z", "score": 0.5}')
+    assert command("replay", config, events).returncode == 0
+    for name in ("check", "run"):
+        done = command(name, config)
+        assert done.returncode == 2
+        assert "kafka.options.ssl_cafile: cannot read the file" in done.stderr
+        assert "kafka.options.sasl_plain_password: required" in done.stderr
