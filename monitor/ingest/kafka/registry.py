@@ -60,10 +60,6 @@ class RegistryDown(Exception):
     """The registry gave no usable answer. The message may be valid, so it must be read again later."""
 
 
-class MissingExtra(RegistryDown):
-    """A schema needs a library that is not installed. Its messages are valid, so reading waits for that too."""
-
-
 class _SchemaUnavailable(Exception):
     """The registry works, but cannot give this schema. The exception's text says why."""
 
@@ -88,7 +84,7 @@ class Registry:
     """Decodes messages, fetching each schema from the registry once."""
 
     def __init__(self, settings: SchemaRegistry, login: Login | None = None) -> None:
-        if not (find_spec("fastavro") or (find_spec("google") and find_spec("google.protobuf"))):
+        if not (find_spec("fastavro") or all(map(find_spec, ("google", "google.protobuf", "google.type")))):
             raise UserError(
                 "`kafka.schema_registry` needs the extra `avro` or `protobuf`: "
                 "pip install '.[avro,protobuf]' in the project."
@@ -173,10 +169,10 @@ class Registry:
         except (RegistryDown, _SchemaUnavailable):
             raise
         except ImportError:
+            # Waiting for the extra would let one stray message on a shared topic stop every model.
             extra = name.lower()
-            raise MissingExtra(
-                f"the schema {schema_id} is {name}, which needs the extra `{extra}`: "
-                f"pip install '.[{extra}]' in the project, and restart"
+            raise _SchemaUnavailable(
+                f"it is {name}, which needs the extra `{extra}`: pip install '.[{extra}]' in the project, and restart"
             ) from None
         except Exception as error:  # a reply may hold anything
             raise _SchemaUnavailable(f"it is not valid {name}: {error!r}") from None
@@ -251,13 +247,22 @@ class Registry:
 
         return add_headers
 
+    def _session(self) -> requests.Session:
+        """A proxy from the environment would carry a token for loopback over the network, in the clear."""
+        session = requests.Session()
+        session.trust_env = not self._login or self._settings.url.get_secret_value().lower().startswith("https:")
+        return session
+
     def _request(self, route: str) -> _Reply:
         """Send one GET, within limits on time and size. The URL may hold a password, so no summary quotes it."""
         url, ca_file = self._settings.url.get_secret_value().rstrip("/"), self._settings.ca_file
         auth = self._bearer(self._login) if self._login else None
         verify, deadline, content = str(ca_file) if ca_file else True, monotonic() + TIMEOUT_SECONDS, bytearray()
         try:
-            with requests.get(url + route, auth=auth, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply:
+            with (
+                self._session() as session,
+                session.get(url + route, auth=auth, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply,
+            ):
                 while block := reply.raw.read1(1 << 16, decode_content=True):
                     content += block
                     if len(content) > MAX_REPLY_BYTES:

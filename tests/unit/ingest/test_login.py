@@ -221,6 +221,15 @@ def test_the_registry_gets_the_token_and_reading_waits_while_there_is_none(serve
     assert sent == [[f"Bearer {server.issued[0]}", "lsrc-1", "pool-1"], [None] * 3]
 
 
+def test_no_proxy_sees_the_token_for_a_registry_on_loopback(server, monkeypatch):
+    with StandIn({"/schemas/ids/1": {"schema": '"string"'}}) as stand_in, StandIn({}) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        registry = registry_for(kafka(oauth=server.login(), schema_registry={"url": stand_in.url, "oauth": True}))
+        assert (registry.read(framed(1, b"\x04t1")), proxy.asked) == ("t1", [])
+
+
 def test_an_msk_token_has_a_right_signature_for_the_configured_region(monkeypatch, tmp_path):
     use_made_up_aws_credentials(monkeypatch, tmp_path)
     monkeypatch.setenv("AWS_SESSION_TOKEN", "made/up+session=")

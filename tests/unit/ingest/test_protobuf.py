@@ -137,7 +137,7 @@ def test_a_timestamp_out_of_range_rejects_only_an_event_that_reads_it(server, re
 def test_an_embedding_is_the_same_in_protobuf_avro_and_json(server, registry):
     model = {"task": "binary", "features": {"text": "embedding"}}
     vectors = np.random.default_rng(1).normal(size=(3, 384)).astype(np.float32)
-    events = [{"id": at, "score": 0.5, "features": {"text": each}} for at, each in enumerate(vectors.tolist())]
+    events = [{"id": at, "score": 0.5, "features": {"text": each}} for at, each in enumerate(vectors.tolist(), 1)]
     text = {"name": "text", "type": {"type": "array", "items": "float"}}
     fields = {"id": "long", "score": "double", "features": {"type": "record", "name": "F", "fields": [text]}}
     schema = {"type": "record", "name": "R", "fields": [{"name": name, "type": kind} for name, kind in fields.items()]}
@@ -246,17 +246,15 @@ def test_nothing_is_rejected_while_the_registry_is_down(server, registry):
 
 
 @pytest.mark.parametrize(("extra", "module"), [("avro", "fastavro"), ("protobuf", protobuf.__name__)])
-def test_nothing_is_rejected_for_a_missing_extra(server, monkeypatch, extra, module):
+def test_a_missing_extra_rejects_only_the_messages_that_need_it(server, monkeypatch, extra, module):
     server.routes |= {"/schemas/ids/7": {"schema": '"int"'}, "/schemas/ids/8": entry(file("", message("M")))}
     needing, other = (7, 8) if extra == "avro" else (8, 7)
     with monkeypatch.context() as without:
         without.setitem(sys.modules, module, None)
         registry = Registry(SchemaRegistry(url=server.url))
         assert not isinstance(registry.read(framed(other, b"\0")), Unreadable)
-        for _ in range(7):
-            with pytest.raises(RegistryDown, match=f"schema {needing} is .*needs the extra `{extra}`"):
-                registry.read(framed(needing, b"\0"))
-    assert not isinstance(registry.read(framed(needing, b"\0")), Unreadable)
+        found = registry.read(framed(needing, b"\0"))
+        assert (found.reason, f"needs the extra `{extra}`" in found.detail) == ("unknown_schema", True)
 
 
 def test_a_registry_needs_one_of_the_extras(server, monkeypatch):
