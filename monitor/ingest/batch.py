@@ -100,8 +100,6 @@ class Records:
     """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""
     format: Format | None = None
     """The format that the records are known to have. Only the models with that format may then take them."""
-    zero_is_no_time: bool = False
-    """Whether a timestamp of exactly 0 is missing, because that is how a schema gives a number that was not set."""
 
     def take(self, indexes: Ints) -> "Records":
         """Return the records at these indexes."""

@@ -76,7 +76,7 @@ def judge(columns: Columns) -> Iterator[tuple[Cut, int, int, bool]]:
                     judged, is_one = entries, _is_one_answer(entries, cut)
                 if not is_one:
                     is_scores = cut.key == "predictions" and cut.field in ("score", "probabilities")
-                    yield cut, row, len(entries), is_scores and type(entries[0]) is not dict
+                    yield cut, row, len(entries), is_scores and not isinstance(entries[0], dict)
 
 
 def _batch_size(shape: Any) -> int | None:
@@ -91,10 +91,10 @@ def _is_one_answer(entries: list[Any], cut: Cut) -> bool:
     that are unlike each other.
     """
     first, second = entries[:2]
-    if type(first) is dict and type(second) is dict:
+    if isinstance(first, dict) and isinstance(second, dict):
         if first.keys() != second.keys():
             return True
-        names = ([entry.get(key) for entry in entries if type(entry) is dict] for key in _NAME_KEYS if key in first)
+        names = ([entry.get(key) for entry in entries if isinstance(entry, dict)] for key in _NAME_KEYS if key in first)
         return cut.key != "instances" and any(map(_are_distinct_names, names))
     if type(first) is list and type(second) is list:
         return len(first) != len(second) and cut.field != "items"

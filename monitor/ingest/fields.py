@@ -16,13 +16,14 @@ from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.source import EACH, steps
 from monitor.config.spelling import MISSING
-from monitor.core.arrays import Floats
+from monitor.core.arrays import Bools, Floats, Ints
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, MESSAGE, PROBLEM, ROW
 from monitor.ingest.envelopes import DEFAULTS, FORMATS_WITH_PATH, HEADERS, KEY, PATH, is_placeholder
 from monitor.ingest.objects import ABSENT, Dicts, Objects
-from monitor.ingest.parse import category, normalize, number, short_repr
+from monitor.ingest.parse import category, flag, normalize, number, short_repr
 from monitor.ingest.paths import IN_MESSAGE, Cut, find_cuts, follow, follow_each, is_shared, value_at
+from monitor.ingest.presence import PLAIN, UNSENT, Presence, ProtobufMessage, blanked, presences
 from monitor.ingest.usual import NUMBER_TYPES, parse_usual, set_aside
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ VALUE_PARENTS = ("values",)
 OUTPUT_FIELDS = ("score", "prediction", "probabilities", "items")
 INHERITED_FIELDS = ("id", "model", "version", "ts", "arm", "unit", "event_id", "outcome_ts", "retract")
 """Under `each`, an element that lacks one of these fields takes its message's, unless `fields` gives it a path."""
+_NEVER_ZERO = ("id", "unit", "event_id", "ts", "outcome_ts", "retract")
+"""A plain Protobuf field at 0 counts as not set for these fields."""
 
 
 class FieldMapping:
@@ -139,6 +142,26 @@ class FieldMapping:
         """Return whether the setting `fields` gives the field a path of its own, or ignores it."""
         return name in self._configured
 
+    @cached_property
+    def outcome_fields(self) -> tuple[str, ...]:
+        """The fields that hold an outcome's label and business values. A prediction may have them inline."""
+        labels = self._settings.ml_task.label_fields
+        return (*(labels if self.kind == "outcome" else labels[:1]), *self._settings.values)
+
+    def counts_as_missing(self, name: str) -> tuple[Presence, ...]:
+        """Return when a plain Protobuf field counts as missing, although it has a value.
+
+        A prediction's plain label is 0 both while it is unknown and if it is negative. Reading only the others would
+        keep just the positives, so none is read, unless no outcome means 0 anyway or the source's `fields` names it.
+        """
+        if name in _NEVER_ZERO:
+            return (Presence.ZERO,)
+        if self.kind == "outcome" or name not in self.outcome_fields or name in self.source.fields:
+            return ()
+        if value := self._settings.values.get(name):
+            return UNSENT if value.absent == "zero" or value.combine == "sum" else PLAIN
+        return UNSENT if self._settings.labels.absent == "negative" else PLAIN
+
 
 class Problem(NamedTuple):
     reason: str
@@ -217,16 +240,57 @@ class Columns:
 
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
         """Return a field's unparsed values. `under` is ignored for a field whose path is configured."""
+        values = self._own_values(name, under, absent)
+        if self.has_protobuf and under != INPUT_PARENTS:
+            values = blanked(values, self._is_unset(name, under))
+        return self.with_defaults(name, values, absent)
+
+    @cached_property
+    def has_protobuf(self) -> bool:
+        """Whether some event is, or is part of, a Protobuf message."""
+        if not isinstance(self._objects, Dicts):
+            return False
+        messages = self._objects.values(MESSAGE) if self.mapping.source.has_rows else self.documents
+        return ProtobufMessage in set(map(type, messages))
+
+    def presence(self, name: str, under: tuple[str, ...] = ()) -> Ints:
+        """Return the `Presence` of a field in each event."""
+        nested = [] if self.mapping.is_remapped(name) else [f"{parent}.{name}" for parent in under]
+        found = np.zeros(len(self), np.int64)
+        for path in (*nested, *self.mapping.paths(name)[:1]):
+            found = np.where(found == Presence.NO_FIELD, self._presence_at(path), found)
+        return found
+
+    def is_zero_by_default(self, path: str) -> Bools:
+        """Return whether the value at a path is a plain Protobuf field at 0, which may not have been set."""
+        return np.asarray(self._presence_at(path) == Presence.ZERO)
+
+    def _presence_at(self, path: str) -> Ints:
+        parent, _, key = (path := self.mapping.own_path(path)).rpartition(".")
+        if not self.has_protobuf or not (is_shared(path) or steps(path)[0] in self._keys):
+            return np.zeros(len(self), np.int64)
+        return presences(self.at_path(parent) if parent else self.documents, key)
+
+    def _is_unset(self, name: str, under: tuple[str, ...]) -> Bools:
+        if missing := self.mapping.counts_as_missing(name):
+            return np.isin(self.presence(name, under), missing)
+        if self.mapping.kind == "outcome" and name in self.mapping.outcome_fields:
+            # A retraction would otherwise be followed by the label 0.
+            is_retraction: Bools = self.numbers("retract", flag) == 1
+            return np.isin(self.presence(name, under), UNSENT) & is_retraction
+        return np.zeros(len(self), bool)
+
+    def _own_values(self, name: str, under: tuple[str, ...], absent: object) -> list[Any]:
         paths, under = self.mapping.paths(name), () if self.mapping.is_remapped(name) else under
         parents = [parent for parent in under if parent in self._keys]
         if parents and parents[0] == under[0] and (nested_values := self._nested(under[0]).values_of_all(name)):
-            return self.with_defaults(name, nested_values, absent)
+            return nested_values
         values = self.at_path(paths[0], absent) if paths else [absent] * len(self)
         for parent in reversed(under):
             values = _overlaid(values, self._objects, f"{parent}.{name}")
             if parent in parents:
                 values = _overlaid(values, self._nested(parent), name)
-        return self.with_defaults(name, values, absent)
+        return values
 
     def at_path(self, path: str, absent: object = None) -> list[Any]:
         """Return the values at a path. A key spelled like the whole path, as in a CSV header, takes precedence."""
@@ -264,7 +328,10 @@ class Columns:
         A placeholder, such as the 1970 timestamp in a row that Debezium deleted, counts as a gap.
         """
         if self.mapping.inherits(name) and any(gaps := [value in (None, "", absent) for value in values]):
-            inherited = zip(values, self._shared_values(IN_MESSAGE + name, absent), gaps, strict=True)
+            shared = self._shared_values(IN_MESSAGE + name, absent)
+            if self.has_protobuf and name in _NEVER_ZERO:
+                shared = blanked(shared, self.is_zero_by_default(IN_MESSAGE + name))
+            inherited = zip(values, shared, gaps, strict=True)
             values = [other if is_gap and other is not absent else value for value, other, is_gap in inherited]
         if self.mapping.source.format == "plain":
             return values

@@ -22,6 +22,7 @@ from monitor.core.arrays import Ints
 from monitor.ingest.batch import Document, Unreadable
 from monitor.ingest.json import read_documents
 from monitor.ingest.objects import ABSENT, Dicts, Objects, Parsed, as_dicts
+from monitor.ingest.presence import ProtobufMessage
 
 Wanted = dict[str, "Wanted | None"]
 """The keys that are read. Each has the keys that are read within its object, or None if its whole value is read."""
@@ -70,7 +71,8 @@ def read_structs(payloads: Sequence[Any], wanted: Wanted) -> tuple[Parsed, dict[
     if layout is None:
         return read_dicts(payloads)
     structs, misfits = _decode(payloads, layout)
-    if len(misfits) == len(payloads):
+    # Only `Dicts` can tell which fields of a Protobuf message were sent.
+    if len(misfits) == len(payloads) or any(type(payloads[index]) is ProtobufMessage for index in misfits):
         return read_dicts(payloads)
     odd, unreadable = read_dicts([payloads[index] for index in misfits])
     objects = Structs(structs, layout, np.array(misfits, np.int64)[odd.indexes], odd.objects)

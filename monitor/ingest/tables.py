@@ -26,6 +26,7 @@ from monitor.ingest.calls import row_id
 from monitor.ingest.cut_lists import WARNINGS, find_cut_lists
 from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, Columns
 from monitor.ingest.paths import is_shared
+from monitor.ingest.presence import Presence, blanked
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
 from monitor.ingest.usual import NUMBER_TYPES, set_aside
 from monitor.ingest.vectors import read_vectors
@@ -62,8 +63,6 @@ class ModelDecoder:
         ids = read_ids(columns) if is_prediction or not by_unit else None
         ts = _read_times(columns, "ts", latest)
         outcome_ts = _read_times(columns, "outcome_ts", latest)
-        if records.zero_is_no_time:
-            ts, outcome_ts = (np.where(times == 0, NO_TIME, times) for times in (ts, outcome_ts))
         outcome_ts = np.where(outcome_ts == NO_TIME, ts, outcome_ts)
         outcome_fields = read_outcome_fields(columns, self.settings, self._read_class)
         are_file_predictions = is_prediction and arrivals is None
@@ -169,12 +168,26 @@ class ModelDecoder:
             else:
                 table[f"feature_{index}"] = _read_categories(columns, name)
         warnings = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
+        if columns.has_protobuf:
+            warnings |= plain_field_warnings(columns, settings.weight)
         if settings.covariate_fields:
             covariates = _read_numeric_features(columns, [*settings.covariate_fields])
             warnings["unreadable_covariates"] = np.any(covariates == UNREADABLE, axis=0)
             for index, values in enumerate(covariates):
                 table[f"covariate_{index}"] = np.where(values == UNREADABLE, np.nan, values)
         return table, warnings
+
+
+def plain_field_warnings(columns: Columns, weight: str | None) -> dict[str, Bools]:
+    """Return the predictions for which a plain Protobuf field was not taken as it is."""
+    is_unread = np.zeros(len(columns), bool)
+    for name in columns.mapping.outcome_fields:
+        if Presence.SENT in columns.mapping.counts_as_missing(name):
+            is_unread |= columns.presence(name, VALUE_PARENTS) == Presence.SENT
+    warnings = {"unread_inline_outcomes": is_unread}
+    if weight:
+        warnings["unset_weights"] = columns.is_zero_by_default(weight)
+    return warnings
 
 
 def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
@@ -188,6 +201,9 @@ def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
     parts = [columns.parsed(columns.at_path(path), parser, reason, path) for path in paths]
     source = columns.mapping.source
     own: list[str | None] = parts[0] if parts else [None] * len(columns)
+    if parts and columns.has_protobuf:
+        # One part of a composite id may well be 0.
+        own = parts[0] = blanked(own, np.logical_and.reduce([*map(columns.is_zero_by_default, paths)]))
     if len(parts) > 1:
         ids = own = [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
     elif source.is_plain:

@@ -194,8 +194,9 @@ def read_outcome_fields(columns: Columns, settings: ModelSettings, read_class: C
 
 
 def read_weights(columns: Columns, path: str) -> Floats:
-    """Read each event's weight, with NaN where it has none."""
+    """Read each event's weight, with NaN where it has none. A plain Protobuf field at 0 is none."""
     weights = np.array(columns.parsed(columns.at_path(path), parse.number, "bad_weight", path), np.float64)
+    weights[columns.is_zero_by_default(path)] = np.nan
     for row in np.flatnonzero((weights < 0) | (weights > MAX_WEIGHT)).tolist():
         columns.reject(row, "bad_weight", f"{path}: {weights[row]:g} is not a weight from 0 to {MAX_WEIGHT:g}")
     return weights

@@ -16,6 +16,7 @@ from monitor.ingest.batch import KINDS, Document, Kind
 from monitor.ingest.envelopes import DEFAULTS
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts
+from monitor.ingest.tables import plain_field_warnings
 from monitor.onboarding.diagnosis import (
     NESTED_OBJECTS,
     OUTPUT_FIELDS,
@@ -29,6 +30,7 @@ from monitor.onboarding.diagnosis import (
 from monitor.onboarding.join_mistakes import find_join_mistakes
 from monitor.onboarding.label_mistakes import find_label_mistakes
 from monitor.onboarding.source_mistakes import find_unread_events, find_wrong_layout, lacks_inputs
+from monitor.report.notes import DATA_WARNINGS
 
 MIN_WINDOW_PREDICTIONS = 500
 """With fewer predictions in the longest window, only a large drop would show."""
@@ -54,6 +56,7 @@ def find_mistakes(
         yield from _cut_lists(sample, kind)
         yield from _implausible_times(sample, kind, now)
         yield from _unknown_labels(model, sample)
+    yield from _plain_fields(model, predictions)
     yield from _thin_windows(model, predictions)
     yield from find_join_mistakes(model, predictions, outcomes, joins_well)
     yield from find_label_mistakes(model, predictions, outcomes)
@@ -64,6 +67,13 @@ def find_lookalikes(model: ModelSettings, predictions: DecodedSample) -> Iterato
     for name in model.inputs:
         if model.features.get(name) != "numeric" or name in model.segments:
             yield from lookalike_notes(name, map(parse.category, predictions.present(name)))
+
+
+def _plain_fields(model: ModelSettings, predictions: DecodedSample) -> Iterator[str]:
+    """Yields a note for each way in which plain Protobuf fields are not taken as they are."""
+    for kind, is_flagged in plain_field_warnings(predictions.columns, model.weight).items():
+        if count := int(is_flagged.sum()):
+            yield f"{count:,} predictions {DATA_WARNINGS[kind]}."
 
 
 def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> bool:

@@ -64,7 +64,7 @@ def lacks_inputs(model: ModelSettings, sample: DecodedSample) -> bool:
     if not len(sample.columns) or sample.columns.unreadable or any(map(sample.present, model.features)):
         return False
     named = (
-        value for features in sample.present_at("features") if type(features) is dict for value in features.values()
+        value for features in sample.present_at("features") if isinstance(features, dict) for value in features.values()
     )
     return all(isinstance(value, list) and len(value) > 1 for value in named)
 

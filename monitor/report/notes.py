@@ -58,6 +58,15 @@ DATA_WARNINGS = {
     "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
     "lists_cut_to_first": f"had their output {_CUT_LIST.format('predictions')}",
     "outcome_lists_cut_to_first": f"had their label or value {_CUT_LIST.format('outcomes')}",
+    "unread_inline_outcomes": (
+        "have a label or a business value in a plain Protobuf field, which was not read, because its 0 may mean "
+        '"not known yet". Declare it `optional`. If it is always known, name it, as in '
+        "`predictions: {fields: {label: label}}`"
+    ),
+    "unset_weights": (
+        "have the weight 0 in a plain Protobuf field. That counts as not set, so they weigh 1. If 0 is meant, declare "
+        "the field `optional`"
+    ),
     "unreadable_features": (
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),

@@ -49,7 +49,7 @@ def as_records(
         headers = {name: _as_text(value) for name, value in headers_of(originals[index])}
         return _parse_key(keys[index] if keys else _limit_size(key_of(originals[index]))), headers
 
-    return Records(kind, values, positions, origin, topic=topic, envelope=envelope, zero_is_no_time=bool(registry))
+    return Records(kind, values, positions, origin, topic=topic, envelope=envelope)
 
 
 def partitions_of(records: Records) -> Ints:

@@ -23,6 +23,7 @@ from monitor.ingest.batch import Document
 from monitor.ingest.kafka.avro import MAX_DECIMAL_BYTES, MAX_VALUES, TooLarge
 from monitor.ingest.kafka.descriptors import message_types
 from monitor.ingest.kafka.protobuf_wire import VARINT, check_expansion, read_indexes
+from monitor.ingest.presence import ProtobufMessage
 
 BASE_VALUES = 4096
 VALUES_PER_BYTE = 32
@@ -77,7 +78,7 @@ class _MessageType:
         return (lambda message: well_known(self._as_document(message))) if well_known else self._as_document
 
     def _as_document(self, message: Any) -> Document:
-        fields, document = self._fields, self._defaults.copy()
+        fields, document = self._fields, ProtobufMessage(self._defaults, self._plain_defaults)
         for name, empty in self._containers:
             document[name] = empty()
         for field, value in message.ListFields():
@@ -109,6 +110,12 @@ class _MessageType:
                 convert = self._value_converter(field)
                 defaults[field.name] = convert(field.default_value) if convert else field.default_value
         return defaults
+
+    @cached_property
+    def _plain_defaults(self) -> Document:
+        """The defaults that could pass for a value. Empty text could not, since it counts as missing."""
+        scalars = {name: value for name, value in self._defaults.items() if value not in (None, "", b"")}
+        return scalars | {name: empty() for name, empty in self._containers}
 
     @cached_property
     def _containers(self) -> list[tuple[str, type]]:
