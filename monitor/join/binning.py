@@ -24,6 +24,7 @@ from monitor.join.codebook import Codebook
 from monitor.join.embeddings import Embedding, count_unusable
 from monitor.join.features import OUTPUT
 from monitor.join.records import FieldTraffic
+from monitor.join.sample_minimum import earliest_until_filled
 from monitor.join.scope import Scope
 from monitor.join.vector_sample import PIECE, VectorSample
 from monitor.store.journal import Journal
@@ -197,8 +198,8 @@ class Binning:
         times = records["ts"]
         began = min(times.min(), self._sample["began"].min(initial=MAX_TIME))
         in_period: Bools = times < began + self._sampling_period
-        if (lacking := MIN_SAMPLE_SIZE - len(self._sample)) > 0:
-            in_period[np.argsort(times, kind="stable")[:lacking]] = True
+        lacking = MIN_SAMPLE_SIZE - len(self._sample)
+        in_period[earliest_until_filled(times, records["id_hi"], records["version_hash"], self._sample, lacking)] = True
         is_full = len(self._sample) == MAX_SAMPLE_SIZE
         chosen = in_period & (records["id_hi"] < self._sample["id_hi"][-1]) if is_full else in_period
         added = np.zeros(np.count_nonzero(chosen), self._dtype)

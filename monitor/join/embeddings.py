@@ -32,6 +32,7 @@ from monitor.join.features import (
     Feature,
 )
 from monitor.join.records import mix
+from monitor.join.sample_minimum import earliest_until_filled
 from monitor.join.vector_sample import HEAD, MAX_PIECES, MAX_VECTORS, PIECE_LENGTH, VectorSample
 from monitor.stats.projection import COMPONENTS, RESIDUAL, SCORE_EDGES, Projection
 
@@ -112,7 +113,7 @@ class Embedding:
         if self._feature.projections:
             return self._bins(vectors, keys, conditions), None
         usable = np.flatnonzero(conditions == USABLE_BIN)
-        in_period = self._in_period(records["ts"][usable])
+        in_period = self._in_period(records["ts"][usable], ids[usable], records["version_hash"][usable])
         sampled, is_over = usable[in_period], not in_period.all()
         if len(sampled):
             heads = np.zeros(len(sampled), HEAD)
@@ -138,11 +139,11 @@ class Embedding:
     def _began(self, times: Ints) -> int:
         return int(min(times.min(initial=MAX_TIME), self._sample.heads["began"].min(initial=MAX_TIME)))
 
-    def _in_period(self, times: Ints) -> Bools:
+    def _in_period(self, times: Ints, ids: Array, versions: Array) -> Bools:
         """Marks the times in the sampling period, which goes on until enough vectors have one length."""
         in_period: Bools = times - self._sampling_period < self._began(times)
         lacking = MIN_VECTORS - np.bincount(self._sample.heads["length"], minlength=1).max()
-        in_period[np.argsort(times, kind="stable")[: max(lacking, 0)]] = True
+        in_period[earliest_until_filled(times, ids, versions, self._sample.heads, int(lacking))] = True
         return in_period
 
     def _fit_to_sample(self) -> SampledBins | None:
