@@ -5,5 +5,6 @@ kind: Component
 resources:
   - service.yaml
   - logger-policy.yaml
-  # Remove this line if your own NetworkPolicies already say who may reach the daemon.
-  - api-policy.yaml
+  # logger-policy.yaml closes port 8077 to all that no policy allows. Unless your own NetworkPolicies say who may reach
+  # that port, keep it open with this line:
+  # - api-policy.yaml
