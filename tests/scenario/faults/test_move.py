@@ -8,11 +8,13 @@ from pydantic import SecretStr
 
 from monitor.config.load import load, validated
 from monitor.core.errors import UserError
+from monitor.core.times import now
 from monitor.rows.reader import CommittedRows
 from monitor.runtime.cluster.move import move
 from monitor.store.cluster import create_cluster
 from monitor.store.database import Database
 from monitor.store.state import stored_models
+from tests.calls import KSERVE, PLAIN, Call
 from tests.driver import Driver, alike
 from tests.running import command
 from tests.scenario.faults.fixture import RECEIVERS, STATES, held
@@ -84,3 +86,17 @@ def test_what_it_refuses(config, folder, postgres, tmp_path):
         refused(folder, target, "Another daemon is using postgresql://")
     move(load(config(folder, "old")), load(config(target, "new")))
     refused(folder, target, "There is state in .* already")
+
+
+def test_a_cluster_is_refused_until_no_kserve_half_waits(config, postgres, start_inside):
+    daemon, call = start_inside({"models": {"m": KSERVE}}), Call("a", now(), ((12.5, "BR", 0.9, 1),))
+    daemon.predict([call.request])
+    daemon.stop()
+    cluster = {"state": postgres.database(), "kafka": {"bootstrap_servers": "unused:1"}, "cluster": {"shards": 2}}
+    old, new = load(config(daemon.state, "old")), validated(cluster | {"models": {"m": PLAIN}}, "the test")
+    with pytest.raises(UserError, match="Start the daemon once without `format: kserve`"):
+        move(old, new)
+    daemon.configure({"models": {"m": PLAIN}})
+    daemon.start()
+    daemon.stop()
+    move(old, new)
