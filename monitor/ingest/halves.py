@@ -9,13 +9,14 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import msgspec
 import xxhash
 
 from monitor.config.model import ModelSettings
-from monitor.core.times import HOUR, MAX_TIME, MIN_TIME, MINUTE
+from monitor.core.times import HOUR, MAX_TIME, MIN_TIME, MINUTE, SECOND
 from monitor.ingest.batch import NO_TIME
 
 RESPONSE_WAIT = MINUTE
@@ -28,6 +29,10 @@ RELEASE_BYTES = 2 << 20
 """The responses whose wait is over are released about this many bytes at a time, since each may have many rows."""
 REMEMBERED_FOR, MAX_REMEMBERED = HOUR, 200_000
 """A half that has left is remembered by a hash for this long, if it is among the model's latest so many."""
+MAX_REQUEST_LAG = SECOND
+"""A request that is dated further than this after a response belongs to a later call under the same id."""
+MAX_CANDIDATES = 64
+"""A half is compared with the latest so many halves that wait under its id."""
 
 
 class HalfMessage(msgspec.Struct, frozen=True, gc=False):
@@ -125,9 +130,8 @@ class Halves:
         """Take a half. Return the call that it completes, or else what became of it."""
         if (identity := half.identity) in self.waiting or identity in self._traces:
             return "duplicate"
-        if others := self._by_key.get((half.key, not half.is_request)):
-            # If a caller has tried again under one id, the earlier requests are those that got no response.
-            other = self._remove(next(reversed(others)))
+        if other := self._other_half(half):
+            self._remove(other.identity)
             self._leave_trace(identity, half)
             self.counts.paired += 1
             response, request = (other, half) if half.is_request else (half, other)
@@ -185,6 +189,21 @@ class Halves:
         self.forgotten_until = MIN_TIME
         if self.changes:
             self.changes.traces.clear()
+
+    def _other_half(self, half: HalfMessage) -> HalfMessage | None:
+        """Return the waiting half of the same call. If a caller has used its id again, the times decide.
+
+        A response's request is the last one before it, since the earlier ones are those that got no response.
+        """
+
+        def duration(other: HalfMessage) -> int:
+            if NO_TIME in (half.time, other.time):
+                return 0
+            return other.time - half.time if half.is_request else half.time - other.time
+
+        latest = islice(reversed(self._by_key.get((half.key, not half.is_request), {})), MAX_CANDIDATES)
+        possible = [other for other in map(self.waiting.__getitem__, latest) if duration(other) >= -MAX_REQUEST_LAG]
+        return min(possible, key=lambda other: (duration(other) < 0, abs(duration(other))), default=None)
 
     def _leave_alone(self, half: HalfMessage, clock: int) -> list[Call]:
         self._remove(half.identity)

@@ -11,13 +11,13 @@ A caller chooses the names of its inputs, so none of them is at the top level, w
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from monitor.config.source import KSERVE_COMPONENT, KSERVE_SERVICE, Source
 from monitor.ingest.batch import Document, Kind, Unreadable
-from monitor.ingest.calls import OUTPUT, Unpacked, call_events, named_inputs
+from monitor.ingest.calls import MESSAGE, OUTPUT, Unpacked, call_events, named_inputs
 from monitor.ingest.envelopes import CARRIED
 from monitor.ingest.json import excerpt
 from monitor.ingest.kserve_bodies import Body, input_rows, output_rows, read_body
@@ -79,6 +79,29 @@ def unpack(message: Document, source: Source, kind: Kind) -> Unpacked:
     except ValueError as error:
         rows = [Unreadable("bad_envelope", str(error), excerpt(message))]
     return call_events(rows, call, envelope, defaults)
+
+
+def reads_request(routes: Set[tuple[str, ...]]) -> bool:
+    """Return whether any of a model's `FieldMapping.routes` leads to a value of the request."""
+    return any(route[0] in ("features", "input") or route[:2] in ((MESSAGE,), (MESSAGE, "request")) for route in routes)
+
+
+def without_values(request: Document) -> Document:
+    """Return a request's message with null for each input. Its shape still shows whether its response fits it."""
+    event = read_event(request)
+    body = _body_of(event)
+    columns = _nulled(body.columns) if body else {None: []}
+    names = ("type", "id", "time", "namespace", "inferenceservicename", "component")
+    data = {"instances": columns[None]} if None in columns else {"inputs": columns}
+    return {name: event.attributes.get(name) for name in names} | {"specversion": "1.0", "data": data}
+
+
+def _nulled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _nulled(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [None] * len(value) if {list, dict}.isdisjoint(map(type, value)) else [*map(_nulled, value)]
+    return None
 
 
 def _body_of(event: LoggedEvent) -> Body | None:

@@ -74,6 +74,9 @@ def read_event(message: Document) -> LoggedEvent:
     headers = message.get(HEADERS)
     if "specversion" in message and message.get("type") in TYPES:
         attributes = {name: value for name, value in _own(message).items() if name not in ("data", "data_base64")}
+        if isinstance(headers, dict) and is_logged(headers):
+            # The body may be a caller's own, so it does not overrule what the logger has put in the headers.
+            attributes |= {name: text for name, text in _from_headers(headers).items() if name != "datacontenttype"}
         event = LoggedEvent(attributes, _structured_data(message))
     elif isinstance(headers, dict) and is_logged(headers):
         # A model server also takes a structured CloudEvent from its caller, and the logger passes that on whole.

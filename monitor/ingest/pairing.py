@@ -25,7 +25,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.ingest.envelopes import ENVELOPE, HEADERS, KEY
 from monitor.ingest.halves import Call, HalfMessage, Halves, response_wait
 from monitor.ingest.json import read_json
-from monitor.ingest.kserve import REQUEST, Half, half_of
+from monitor.ingest.kserve import REQUEST, Half, half_of, reads_request, without_values
 from monitor.ingest.kserve_events import RESPONSE_TYPE, as_message, is_logged, read_event
 
 _SENDER = ("namespace", "inferenceservicename", "component", "endpoint")
@@ -82,6 +82,8 @@ class Pairing:
         for name, model in self._models.items():
             self.halves[name].response_wait = response_wait(model)
         self._decoder, self._is_live = decoder, is_live
+        mappings = decoder.router.mappings
+        self._reading_requests = {name for name in self._models if reads_request(mappings[name, "prediction"].routes())}
         # The other models' names must stay known, or these models would take the events that give such a name.
         self._others = {name: self._models.keys() for name in models} | dict(removed or {})
         self._by_sender = Decoder({name: _by_sender(model) for name, model in self._models.items()}, self._others)
@@ -164,6 +166,9 @@ class Pairing:
             key = text_hash(half.key)
             if not (owners := self._owners(records.topic, records.kind, sender)):
                 return None
+            # A daemon stores what waits. `check` stores nothing, and shows the inputs that a model could read.
+            if half.is_request and self._is_live and self._reading_requests.isdisjoint(owners):
+                message = without_values(message)
         except MemoryError:
             raise
         except Exception:

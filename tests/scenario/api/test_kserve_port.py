@@ -12,7 +12,7 @@ from monitor.api import intake
 from monitor.config.settings import Settings
 from monitor.runtime.daemon.commands import Unavailable
 from tests.services.waiting import free_port
-from tests.unit.ingest.kserve_logger import as_bytes, headers, recorded
+from tests.unit.ingest.kserve_logger import as_bytes, headers, recorded, structured
 
 TOKEN = {"Authorization": "Bearer sesame"}
 KSERVE = {"task": "binary", "features": {"amount": "numeric"}, "predictions": {"format": "kserve"}}
@@ -108,3 +108,20 @@ def test_the_port_is_off_by_default_and_cannot_be_the_usual_one():
     for address in ("127.0.0.2:8077", "127.0.0.1:0"):
         with pytest.raises(ValidationError, match="other than that of `listen`"):
             Settings.model_validate({"models": MODELS, "kserve_listen": address})
+
+
+def test_a_callers_body_cannot_pass_for_another_event_of_the_logger(daemon):
+    body = structured("response", {"predictions": [0.5]}, id="own")
+    for content_type in ("application/json", "application/cloudevents+json"):
+        assert log(daemon.open_url, "request", body, content_type, inferenceservicename="other").ok
+    report = daemon.report()
+    assert (report["events"]["rejected"], report["models"]["m"]["halves"]["waiting_responses"]) == (2, 0)
+
+
+def test_no_label_comes_in_with_a_call(daemon):
+    outcome = {"label": 1, "values": {"label": 1}, "$defaults": {"label": 1}}
+    headers = {"ce-label": "1", "ce-metadata": '{"label": ["1"]}'}
+    assert log(daemon.open_url, "request", {"instances": [outcome]} | outcome, more=headers).ok
+    assert log(daemon.open_url, "response", {"predictions": [{"prediction": 1} | outcome]} | outcome, more=headers).ok
+    total = daemon.report()["models"]["m"]["versions"]["default"]["total"]
+    assert (total["predictions"], total["labelled"]) == (1, 0)

@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import yaml
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
-from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND
+from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND, iso
 from monitor.ingest.batch import WHOLE, Records, Share
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.halves import REQUEST_WAIT, RESPONSE_WAIT
@@ -25,6 +26,7 @@ from monitor.store.database import Database
 from monitor.store.state import StateStore
 from tests.calls import KSERVE, Call, make_calls, of_service
 from tests.driver import START
+from tests.unit.ingest.kserve_logger import RECORDED, record, recorded
 
 MODEL = ModelSettings.model_validate(KSERVE)
 ROW = (12.5, "BR", 0.9, 1)
@@ -171,3 +173,61 @@ def test_a_cluster_refuses_the_format(is_included, tmp_path):
     (tmp_path / "monitor.yml").write_text(yaml.safe_dump(cluster))
     with pytest.raises(UserError, match="cannot run the model m, which has `format: kserve`"):
         load(tmp_path / "monitor.yml")
+
+
+def test_a_response_never_gets_the_request_of_a_later_call_under_its_id():
+    first, second = (Call("a", START + at * 5 * SECOND, ((1.0, each, 0.9, 1),)) for at, each in enumerate("xy"))
+    expected = [("m", first.time, "x"), ("m", second.time, "y")]
+    for halves in permutations([first.request, first.response, second.request, second.response]):
+        # A request that waits alone may be one that the server is slow to answer, so nothing tells these orders apart.
+        if max(map(halves.index, (first.request, second.response))) > min(
+            map(halves.index, (first.response, second.request))
+        ):
+            assert sorted(rows(take(new_pairing(), [*halves]), "ts", "segment_0")) == expected
+    assert (
+        rows(take(new_pairing(), [first.response, second.request, second.response]), "ts", "segment_0") == expected[1:]
+    )
+
+
+def test_a_request_that_is_dated_just_after_its_response_still_pairs():
+    call = Call("a", START, (ROW,))
+    request = call.request | {"time": iso(START + SECOND // 10)}
+    for halves in permutations([request, call.response]):
+        assert rows(take(new_pairing(), [*halves]), "segment_0") == [("m", "BR")]
+
+
+@pytest.mark.parametrize(
+    ("reads", "is_kept"),
+    [
+        ({}, False),
+        ({"segments": ["country"]}, True),
+        ({"weight": "input[0]"}, True),
+        ({"fields": {"id": "features.country"}}, True),
+        ({"fields": {"version": "$message.request.instances[0][1]"}}, True),
+    ],
+)
+def test_a_waiting_request_keeps_its_values_only_if_a_model_reads_them(reads, is_kept):
+    model = ModelSettings.model_validate({"task": "binary", "predictions": KSERVE["predictions"]} | reads)
+    pairing, call = new_pairing(m=model), Call("a", START, ((12.5, "Brazil", 0.9, 1),))
+    take(pairing, [call.request])
+    [half] = pairing.halves["m"].waiting.values()
+    assert (b"Brazil" in half.body) == is_kept
+    assert take(pairing, [call.response]).rejects == []
+
+
+def test_a_request_without_its_values_gives_the_same_rows_and_rejects():
+    source = {"format": "kserve", "columns": ["amount", "age"], "fields": {"id": "$envelope.id"}}
+    bare = {"task": "binary", "predictions": source}
+    bodies = [recorded(name)[:2] for name in RECORDED]
+    bodies += [({"instances": given}, {"predictions": [0.2, 0.8]}) for given in ([[1, 2]], [[1], [2, 3]])]
+    messages = [
+        record(half, body, id=str(number))
+        for number, call in enumerate(bodies)
+        for half, body in zip(("request", "response"), call, strict=True)
+    ]
+    blank, whole = (
+        take(new_pairing(m=ModelSettings.model_validate(given)), messages)
+        for given in (bare, bare | {"segments": ["age"]})
+    )
+    assert rows(blank, "id", "served") == rows(whole, "id", "served") != []
+    assert [each.detail for each in blank.rejects] == [each.detail for each in whole.rejects] != []
