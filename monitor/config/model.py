@@ -38,7 +38,7 @@ from monitor.config.limits import Limit, limit_problems, window_problems
 from monitor.config.operating_points import NO_POINTS, OperatingPoints
 from monitor.config.quantiles import QuantileLevels
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
-from monitor.config.source import Fields, OutcomeSource, Source, Time
+from monitor.config.source import Fields, OutcomeSource, Source, Time, is_in_request, steps
 from monitor.config.spelling import CROSS, canonical_text
 from monitor.config.tags import Tags
 from monitor.config.task import defined_metrics, directed_metrics, metrics_are_known, scale_of, task_of
@@ -375,6 +375,12 @@ class ModelSettings(Section):
     @classmethod
     def _validate_source(cls, source: Source, info: ValidationInfo) -> Source:
         raise_problems((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
+        version = (info.data.get("fields", {}) | source.fields).get("version") or ()
+        if source.has_halves and any(is_in_request(steps(path)) for path in version):
+            raise ValueError(
+                "`fields.version` reads KServe's request, so a response whose request is lost would count for another "
+                "version. Read it from the response, `$envelope.annotations` or `$envelope.metadata`"
+            )
         if isinstance(source, OutcomeSource) and {"task", "classes"} <= info.data.keys():
             raise_problems(
                 (("label",), text) for text in _label_problems(source.label, info.data["task"], info.data["classes"])

@@ -47,6 +47,11 @@ def steps(path: str) -> tuple[str | int, ...]:
     return tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|(\[\*\]|[^.\[\]]+)", path))
 
 
+def is_in_request(route: tuple[str | int, ...]) -> bool:
+    """Return whether the steps of a path lead to what only the request of a KServe call has."""
+    return route[0] in ("features", "input") or route[:2] in (("$message",), ("$message", "request"))
+
+
 class Time(Section):
     format: Name | None = None
     """How timestamps are written: a `strptime` pattern, or the unit of an epoch number (`d`, `s`, `ms`, `us` or `ns`).

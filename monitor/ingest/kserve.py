@@ -11,13 +11,13 @@ A caller chooses the names of its inputs, so none of them is at the top level, w
 
 import json
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from monitor.config.source import KSERVE_COMPONENT, KSERVE_SERVICE, Source
 from monitor.ingest.batch import Document, Kind, Unreadable
-from monitor.ingest.calls import MESSAGE, OUTPUT, Unpacked, call_events, named_inputs
+from monitor.ingest.calls import OUTPUT, Unpacked, call_events, named_inputs
 from monitor.ingest.envelopes import CARRIED
 from monitor.ingest.json import excerpt
 from monitor.ingest.kserve_bodies import Body, input_rows, output_rows, read_body
@@ -79,11 +79,6 @@ def unpack(message: Document, source: Source, kind: Kind) -> Unpacked:
     except ValueError as error:
         rows = [Unreadable("bad_envelope", str(error), excerpt(message))]
     return call_events(rows, call, envelope, defaults)
-
-
-def reads_request(routes: Set[tuple[str, ...]]) -> bool:
-    """Return whether any of a model's `FieldMapping.routes` leads to a value of the request."""
-    return any(route[0] in ("features", "input") or route[:2] in ((MESSAGE,), (MESSAGE, "request")) for route in routes)
 
 
 def without_values(request: Document) -> Document:

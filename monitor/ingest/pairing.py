@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from monitor.config.model import ModelSettings
+from monitor.config.source import is_in_request
 from monitor.core.times import MAX_TIME
 from monitor.ingest.adapters import unpack
 from monitor.ingest.batch import NO_TIME, WHOLE, Batch, Document, Kind, Records, Share, Unreadable, text_hash
@@ -25,7 +26,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.ingest.envelopes import ENVELOPE, HEADERS, KEY
 from monitor.ingest.halves import Call, HalfMessage, Halves, response_wait
 from monitor.ingest.json import read_json
-from monitor.ingest.kserve import REQUEST, Half, half_of, reads_request, without_values
+from monitor.ingest.kserve import REQUEST, Half, half_of, without_values
 from monitor.ingest.kserve_events import RESPONSE_TYPE, as_message, is_logged, read_event
 
 _SENDER = ("namespace", "inferenceservicename", "component", "endpoint")
@@ -82,8 +83,8 @@ class Pairing:
         for name, model in self._models.items():
             self.halves[name].response_wait = response_wait(model)
         self._decoder, self._is_live = decoder, is_live
-        mappings = decoder.router.mappings
-        self._reading_requests = {name for name in self._models if reads_request(mappings[name, "prediction"].routes())}
+        routes = {name: decoder.router.mappings[name, "prediction"].routes() for name in self._models}
+        self._reading_requests = {name for name, own in routes.items() if any(map(is_in_request, own))}
         # The other models' names must stay known, or these models would take the events that give such a name.
         self._others = {name: self._models.keys() for name in models} | dict(removed or {})
         self._by_sender = Decoder({name: _by_sender(model) for name, model in self._models.items()}, self._others)

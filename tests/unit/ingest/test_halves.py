@@ -203,7 +203,7 @@ def test_a_request_that_is_dated_just_after_its_response_still_pairs():
         ({"segments": ["country"]}, True),
         ({"weight": "input[0]"}, True),
         ({"fields": {"id": "features.country"}}, True),
-        ({"fields": {"version": "$message.request.instances[0][1]"}}, True),
+        ({"fields": {"unit": "$message.request.instances[0][1]"}}, True),
     ],
 )
 def test_a_waiting_request_keeps_its_values_only_if_a_model_reads_them(reads, is_kept):

@@ -188,6 +188,15 @@ def test_the_version_comes_from_the_response_or_a_path(wrap, path, version):
     assert (column(batch, "version"), column(batch, "output")) == ([version], [[1]])
 
 
+@pytest.mark.parametrize("path", ["$message.request.parameters.version", "features.version", "input[0]"])
+def test_the_version_cannot_come_from_the_request(path):
+    """The few responses without a request would be a version of their own, with all its features missing."""
+    for given in ({"fields": {"version": path}}, {"source": {"fields": {"version": path}}}):
+        with pytest.raises(ValidationError, match="reads KServe's request"):
+            model(**given)
+    assert model({"fields": {"version": "$message.version"}}, fields={"version": path})
+
+
 def test_a_callers_inputs_cannot_pass_for_other_fields():
     request = {"instances": [{"amount": 5, "label": 1, "score": 0.9, "version": "x", "id": "x", "model": "x"}]}
     batch = decode([call(request, ONE_SCORE)])
