@@ -34,6 +34,7 @@ def test_repeats_leave_an_embeddings_bins_as_they_are(tmp_path):
         with Driver(tmp_path / str(copies), SETTINGS | {"features": {"text": "embedding"}}) as driver:
             driver.feed([event for event in events for _ in range(copies)], commit=False)
             codebook = driver.engine.models["m"].codebook
-            assert (projections := codebook.features[codebook.embedding_codes["text"].start].projections)
+            projections = codebook.features[codebook.embedding_codes["text"].start].projections
+            assert projections
             found.append(repr(projections))
     assert found[0] == found[1]
