@@ -107,8 +107,6 @@ class Follower:
         files = [file for file in found.files if not any(other.has(file) for other in self._others)]
         if self._location.file:
             files = [replace(file, is_named=True) for file in files]
-        for file in self.progress.recount(files):
-            warn(f"The folder of {file} has gained an object with an old date. Its objects of that day are sent again.")
         new = [file for file in files if not self.progress.is_sent(file) and self._given_up.get(file.path) != file]
         if new and not self._send(new):
             return

@@ -1,17 +1,21 @@
 """Keeps the record of what `send --follow` has sent of one location, in an SQLite file.
 
 The record has a `Mark` for each file that exists. A bucket's objects never grow, so after a day their marks make way
-for one count for each folder and day. A save writes only what has changed, in one transaction.
+for a hash of 8 bytes each, in one list for each folder and day.
+A save writes only what has changed, in one transaction.
 """
 
 import os
 import sqlite3
+from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+import xxhash
 from msgspec.structs import replace
 
 from monitor.core.errors import UserError
@@ -21,7 +25,7 @@ from monitor.ingest.files.tail import Mark
 
 KEEP_MISSING = DAY
 """A mark outlives its file by this long, since the file may come back under another name."""
-_decode = msgspec.msgpack.Decoder(Mark | int).decode
+_decode = msgspec.msgpack.Decoder(Mark | bytes).decode
 
 
 class Progress:
@@ -31,7 +35,7 @@ class Progress:
         self.path = path
         self._location = location
         self._marks: dict[str, Mark] = {}
-        self._counts: dict[str, int] = {}  # the objects that were sent, by `_day_key`
+        self._old: dict[str, bytes] = {}  # the sorted hashes of the old objects that were sent, by `_day_key`
         self._by_head: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         self._changed: set[str] = set()
         with self._explained():
@@ -47,8 +51,13 @@ class Progress:
         self._database.close()
 
     def is_sent(self, file: DataFile) -> bool:
-        mark = self._marks.get(self._key(file))
-        return mark.finished == (file.size, file.modified) if mark else self._day_key(file) in self._counts
+        if mark := self._marks.get(self._key(file)):
+            return mark.finished == (file.size, file.modified)
+        if not (old := self._old.get(self._day_key(file))):
+            return False
+        hashes = memoryview(old).cast("Q")
+        at = bisect_left(hashes, own := self._hash(file))
+        return at < len(hashes) and hashes[at] == own
 
     def marks_with(self, file: DataFile, heads: Sequence[int]) -> list[Mark]:
         """Return a file's own mark and, on a disk, the marks in its folder that have one of the heads."""
@@ -64,26 +73,17 @@ class Progress:
             self._set(f"{key}\0{old.digest}", old)
         self._set(key, mark)
 
-    def recount(self, files: Sequence[DataFile]) -> list[DataFile]:
-        """Forget each count that its folder and day now exceed, and return an object of each. They are sent again.
-
-        Only an object with an old date can cause that, such as one that replication brings over a day late.
-        """
-        grown = {key: own for key, own in self._by_day(files).items() if len(own) > self._counts.get(key, len(own))}
-        for key in grown:
-            self._set_count(key, 0)
-        return [own[0] for own in grown.values()]
-
     def tidy(self, files: Sequence[DataFile], time: int) -> None:
         """Shrink the record, given all files of the location and the wall-clock time."""
         days = self._by_day(files)
-        for key in self._counts.keys() - days.keys():
-            self._set_count(key, 0)
+        for key in self._old.keys() - days.keys():
+            self._set_old(key, b"")
         for key, own in days.items():
             is_past = own[0].modified // DAY < time // DAY - 1
-            if self._counts.get(key) != len(own) and is_past and all(map(self.is_sent, own)):
-                self._set_count(key, len(own))
-                for file in own:
+            if is_past and any(self._key(file) in self._marks for file in own):
+                sent = list(filter(self.is_sent, own))
+                self._set_old(key, array("Q", sorted(map(self._hash, sent))).tobytes())
+                for file in sent:
                     self._set(self._key(file), None)
         present = set(map(self._key, files))
         for key, mark in list(self._marks.items()):
@@ -95,7 +95,7 @@ class Progress:
     def save(self) -> None:
         with self._explained(), self._database as database:
             for key in self._changed:
-                if value := self._marks.get(key) or self._counts.get(key):
+                if value := self._marks.get(key) or self._old.get(key):
                     row = os.fsencode(key), msgspec.msgpack.encode(value)
                     database.execute("INSERT OR REPLACE INTO sent VALUES (?, ?)", row)
                 else:
@@ -114,7 +114,7 @@ class Progress:
             if isinstance(value := _decode(stored), Mark):
                 self._set(os.fsdecode(name), value)
             else:
-                self._set_count(os.fsdecode(name), value)
+                self._set_old(os.fsdecode(name), value)
         self._changed.clear()
 
     def _set(self, key: str, mark: Mark | None) -> None:
@@ -127,12 +127,14 @@ class Progress:
             self._by_head[_folder(key), mark.head].add(key)
         self._changed.add(key)
 
-    def _set_count(self, key: str, count: int) -> None:
-        if count:
-            self._counts[key] = count
-        else:
-            del self._counts[key]
-        self._changed.add(key)
+    def _set_old(self, key: str, hashes: bytes) -> None:
+        if hashes != self._old.pop(key, b""):
+            self._changed.add(key)
+        if hashes:
+            self._old[key] = hashes
+
+    def _hash(self, file: DataFile) -> int:
+        return xxhash.xxh3_64_intdigest(os.fsencode(f"{self._key(file)}\0{file.size}\0{file.modified}"))
 
     def _key(self, file: DataFile) -> str:
         """Return a file's path below the location, which is the same from any working directory."""

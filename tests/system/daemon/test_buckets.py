@@ -51,7 +51,7 @@ def test_a_missing_bucket_is_told_from_a_missing_folder(s3, path):
         list_files([f"s3://{s3.bucket()}{path}"])
 
 
-def test_the_record_of_old_objects_is_a_count_that_notices_a_late_one(s3, tmp_path, monkeypatch, capsys):
+def test_the_record_of_old_objects_is_small_and_tells_a_late_one_from_the_rest(s3, tmp_path, monkeypatch):
     daemon = Receiver(f"s3://{(bucket := s3.bucket())}/logs", tmp_path / "record.db")
     assert daemon.look() == []
     empty = daemon.record.stat().st_size
@@ -65,8 +65,7 @@ def test_the_record_of_old_objects_is_a_count_that_notices_a_late_one(s3, tmp_pa
     assert (daemon.look(), daemon.record.stat().st_size) == ([], empty)
     # By the follower's clock, this object's date is three days old.
     s3.put(f"{bucket}/logs/1/100.jsonl", lines(100))
-    assert 100 in daemon.look()
-    assert daemon.ids.count(0) == 1
+    assert daemon.look() + daemon.look() == [100]
     daemon.kill()
 
 

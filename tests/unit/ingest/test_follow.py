@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +16,9 @@ from monitor.cli import follow, posting
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, now
 from monitor.ingest.files import tail, watch
-from monitor.ingest.files.location import Location
+from monitor.ingest.files.bucket import Bucket
+from monitor.ingest.files.location import DataFile, Location
+from monitor.ingest.files.progress import Progress
 from tests.unit.ingest.following import Killed, Receiver, lines
 
 
@@ -162,6 +164,22 @@ def test_the_record_drops_deleted_files_after_a_day(logs, daemon, monkeypatch):
     monkeypatch.setattr(follow, "now", lambda: now() + 2 * DAY)
     daemon.look()
     assert daemon.record.stat().st_size == empty
+
+
+def test_an_old_object_that_takes_a_deleted_ones_place_is_the_only_new_one(tmp_path):
+    location = Location("b/logs", bucket=Bucket("s3://b/logs"))  # Nothing here connects to it.
+    deleted, *kept, late = (DataFile(f"b/logs/{name}.jsonl", 9, DAY, location.bucket) for name in range(50))
+    with closing(Progress(tmp_path / "record.db", location)) as progress:
+        for file in [deleted, *kept]:
+            progress.advance(file, tail.Mark(finished=(file.size, file.modified)))
+        progress.tidy([deleted, *kept], 5 * DAY)
+        progress.save()
+    with closing(Progress(tmp_path / "record.db", location)) as progress:
+        assert progress.marks_with(deleted, []) == []
+        assert [file for file in [*kept, late] if not progress.is_sent(file)] == [late]
+        progress.advance(late, tail.Mark(finished=(late.size, late.modified)))
+        progress.tidy([*kept, late], 5 * DAY)
+        assert all(map(progress.is_sent, [*kept, late]))
 
 
 def test_a_record_that_is_in_use_or_damaged_is_refused(logs, daemon):
