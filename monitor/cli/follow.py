@@ -30,7 +30,7 @@ from monitor.ingest.files.listing import Found, locate, more_precise
 from monitor.ingest.files.location import DataFile, Location
 from monitor.ingest.files.names import before_rotation
 from monitor.ingest.files.progress import Progress
-from monitor.ingest.files.tail import Mark, unsent_rows
+from monitor.ingest.files.tail import Mark, seems_finished, unsent_rows
 from monitor.ingest.files.watch import Watch
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Follower:
         self._has_listed = False
         self._left_out_at = 0
         self._said: dict[str, str] = {}  # the last warning about each subject
-        self._given_up: dict[str, DataFile] = {}  # the files that are not read again until they change
+        self._given_up: dict[str, object] = {}  # the files that are not read again until their `_condition` changes
 
     def send_new(self) -> None:
         """Raises UserError if the daemon refuses, or if the location's first listing shows it to be wrong."""
@@ -107,7 +107,8 @@ class Follower:
         files = [file for file in found.files if not any(other.has(file) for other in self._others)]
         if self._location.file:
             files = [replace(file, is_named=True) for file in files]
-        new = [file for file in files if not self.progress.is_sent(file) and self._given_up.get(file.path) != file]
+        unsent = (file for file in files if not self.progress.is_sent(file))
+        new = [file for file in unsent if self._given_up.get(file.path) != _condition(file)]
         if new and not self._send(new):
             return
         self._said.pop("", None)
@@ -146,6 +147,7 @@ class Follower:
 
     def _send_file(self, file: DataFile, fetch: Callable[[], Path], headers: Headers, poster: Poster) -> None:
         mark: Mark | None = None
+        condition = _condition(file)
         origin = partial("{}, line {}".format, file)
         try:
             with closing(unsent_rows(file, fetch(), headers, partial(self.progress.marks_with, file))) as steps:
@@ -164,7 +166,7 @@ class Follower:
                 self._warn_once(file.path, describe_error(file, error))
                 # A denied read may be allowed later, with no change to the file.
                 if not isinstance(error, OSError):
-                    self._given_up[file.path] = file
+                    self._given_up[file.path] = condition
         if mark:
             self.progress.advance(file, mark)
 
@@ -211,6 +213,10 @@ def follow(
             for follower in followers.values():
                 follower.send_new()
             link.pause()
+
+
+def _condition(file: DataFile) -> object:
+    return file, seems_finished(file.modified)
 
 
 def _without_rotated(names: Sequence[str]) -> list[str]:

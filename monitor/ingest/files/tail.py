@@ -18,6 +18,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from monitor.core.times import HOUR, now
 from monitor.ingest.batch import Row
 from monitor.ingest.files import formats
 from monitor.ingest.files.headers import Headers
@@ -28,6 +29,8 @@ BLOCK_BYTES = 4 << 20
 DIGEST_BYTES = 1 << 20
 """A digest covers this much at each end of what was read, so that a long log need not be read again."""
 _HEAD_BYTES = 8192
+FINISHED_AFTER = HOUR
+"""A CSV file that is unchanged for this long is taken as finished, so its last line needs no line end."""
 _ONE_VALUE = re.compile(rb'\s*(\[\s*([{\]"]|\Z)|\{[ \t\r]*(\n|\Z))')
 """Matches the start of a JSON array of events, or of an indented object."""
 
@@ -82,15 +85,30 @@ def unsent_rows(
         copy = opened.enter_context(_copy(stream))
         if is_json and not isinstance(read_json(_read(copy, 0, formats.MAX_LINE_LENGTH)), list | dict):
             raise ValueError(f"it is not one whole JSON value of up to {formats.MAX_LINE_LENGTH >> 20} MiB")
-        is_cut = is_text and not is_json and not is_complete and _cut_last_line(copy)
-        mark = _mark_at(copy, _size(copy), line=mark.line)
+        is_csv = is_text and not is_json
+        line = _last_line_that_stands(mark, copy) if is_csv else mark.line
+        is_complete = is_complete or seems_finished(os.fstat(stream.fileno()).st_mtime_ns // 1000)
+        is_cut = is_csv and not is_complete and _cut_last_line(copy)
+        mark = _mark_at(copy, _size(copy), line=line)
         reread = partial(formats.reread_rows, name, Path(copy.name), headers)
         for row in formats.as_events(reread(), file, headers, reread):
             if row[0] > mark.line:
                 yield row, (mark := replace(mark, line=row[0]))
         yield None, mark
         if is_cut:
-            raise _unfinished()
+            raise _unfinished(is_csv=True)
+
+
+def seems_finished(modified: int) -> bool:
+    return now() - modified > FINISHED_AFTER
+
+
+def _last_line_that_stands(mark: Mark, text: IO[bytes]) -> int:
+    """Return the line up to which a CSV file is sent. A line that was sent without its end and has grown is not."""
+    around = _read(text, mark.checked - 1, 2) if mark.checked else b""
+    if len(around) < 2 or b"\n" in around or b"\r" in around:
+        return mark.line
+    return min(mark.line, _read(text, 0, mark.checked).count(b"\n"))
 
 
 def _unsent_lines(
@@ -122,8 +140,9 @@ def _unsent_lines(
         yield None, mark
 
 
-def _unfinished() -> ValueError:
-    return ValueError("its last line has no end. The lines before it are sent, and it follows once it has one")
+def _unfinished(is_csv: bool = False) -> ValueError:
+    until = "it has one, or the file is unchanged for an hour" if is_csv else "it has one"
+    return ValueError(f"its last line has no end. The lines before it are sent, and it follows once {until}")
 
 
 def _cut_last_line(text: IO[bytes]) -> bool:
@@ -132,7 +151,7 @@ def _cut_last_line(text: IO[bytes]) -> bool:
     start = max(size - formats.MAX_LINE_LENGTH, 0)
     end = start + _read(text, start, size - start).rfind(b"\n") + 1
     if not end:
-        raise _unfinished()
+        raise _unfinished(is_csv=True)
     text.truncate(end)
     return end < size
 

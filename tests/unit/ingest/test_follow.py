@@ -14,7 +14,7 @@ import pytest
 from monitor.api.client import TooMuchAtOnce
 from monitor.cli import follow, posting
 from monitor.core.errors import UserError
-from monitor.core.times import DAY, now
+from monitor.core.times import DAY, HOUR, now
 from monitor.ingest.files import tail, watch
 from monitor.ingest.files.bucket import Bucket
 from monitor.ingest.files.location import DataFile, Location
@@ -98,6 +98,18 @@ def test_a_half_line_waits_and_is_said_once_its_file_is_quiet(logs, daemon, caps
     append(log, b"\nnonsense\n")
     assert daemon.look() == []
     assert "a.jsonl, line 3: rejected (invalid_json)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rest", "again"), [(b"\n", []), (b"\r\n", []), (b"7\n", [2])])
+def test_the_last_line_of_a_csv_file_needs_no_end_after_a_quiet_hour(rest, again, logs, daemon, monkeypatch):
+    append(log := logs / "a.csv", b"id,score\n1,0.5\n2,0.5")
+    os.utime(log, (now() / 1e6 - 600,) * 2)
+    assert daemon.look() + daemon.look() == [1]
+    with monkeypatch.context() as later:
+        later.setattr(tail, "now", lambda: now() + HOUR)
+        assert daemon.look() + daemon.look() == [2]
+    append(log, rest + b"3,0.5\n")
+    assert daemon.look() == [*again, 3]
 
 
 def test_a_file_that_is_one_value_waits_until_it_is_whole(logs, daemon, capsys):
