@@ -127,6 +127,11 @@ class Source(Section):
         return self.format in ("kserve", "sagemaker")
 
     @property
+    def is_ambiguous_among_models(self) -> bool:
+        """Whether a message that names no model may be any model's, so that it is nobody's if several read it."""
+        return False
+
+    @property
     def output_is_one_value(self) -> bool | None:
         """Whether `fields` reads a row's `output` as one value, and not as a list. None if it does not read it."""
         paths = {name: path for name, each in self.fields.items() for path in each or () if steps(path)[0] == "output"}
@@ -183,6 +188,10 @@ class OutcomeSource(Source):
     @property
     def is_shared_by_services(self) -> bool:
         return False
+
+    @property
+    def is_ambiguous_among_models(self) -> bool:
+        return self.format == "sagemaker" and not self.where
 
     @field_validator("format")
     @classmethod

@@ -6,6 +6,7 @@ filter's path is read once. Each model then looks up its records by those values
 A message that holds several events is a *call*. Each of its rows is routed alone.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -87,6 +88,11 @@ class Readers:
         """The formats of the models that select their events."""
         return {mapping.source.format for _, mapping in self.selecting}
 
+    @cached_property
+    def counts(self) -> Counter[tuple[Format, Kind]]:
+        """The number of selecting models for each format and kind of event."""
+        return Counter((mapping.source.format, mapping.kind) for _, mapping in self.selecting)
+
     @property
     def names(self) -> set[str]:
         return {name for name, _ in self.selecting} | self.plain.keys()
@@ -152,10 +158,7 @@ class EventRouter:
             selector = selectors[way]
             last_reader.pop(selector, None)
             last_reader[selector] = name, mapping.kind
-            accepted: list[Hashable] = (
-                [name, ""] if mapping.source.is_shared_by_services else self._accepted_names[name]
-            )
-            if len(rows := selector.select(name, accepted, mapping)):
+            if len(rows := selector.select(name, self._names_for(name, mapping, readers), mapping)):
                 events = with_named_outputs(selector.events.take(rows), mapping, self._models[name].ml_task)
                 routed.events.append((name, mapping.kind, events))
                 is_selected[events.indexes] = True
@@ -188,6 +191,12 @@ class EventRouter:
             routed.filtered_rows, routed.unknown_rows = _rows_left_over(splitting, is_taken_whole)
             routed.skipped += len(routed.filtered_rows)
         return routed
+
+    def _names_for(self, model: str, mapping: FieldMapping, readers: Readers) -> list[Hashable]:
+        """Return the model names that a record may give, for a selecting model to take it."""
+        if mapping.source.is_ambiguous_among_models and readers.counts[mapping.source.format, mapping.kind] > 1:
+            return [model]
+        return [model, ""] if mapping.source.is_shared_by_services else self._accepted_names[model]
 
     def claimed(self, routed: Routed, share: Share) -> Iterator[tuple[str, Ints]]:
         """Yield each model of a share with the record of each of its events, for `Batch.claimed`."""

@@ -204,8 +204,15 @@ def test_ground_truth_may_have_columns_and_a_folder_for_each_model():
     model = BINARY | {"values": ["tip"]}
     assert_same(model, ground_truth("call", "1,2.5"), [{"label": 1, "tip": 2.5}], "outcome", columns=["label", "tip"])
     messages = [ground_truth("call", "1") | {"$path": f"/{name}/2026/01/01/00/a"} for name in ("a", "a", "truth")]
-    batch = decode(dict.fromkeys("ab", settings_of(BINARY)), messages, "outcome")
-    assert {name: len(events.outcome_fields) for name, events in batch.events} == {"a": 3, "b": 1}
+    plain, sharing = settings_of(BINARY), settings_of(BINARY, where={"$envelope.folder": "truth"})
+    for models, taken, rejected in (
+        ({"b": plain}, {"b": 3}, []),
+        ({"a": plain, "b": plain}, {"a": 2}, ["truth"]),
+        ({"a": plain, "b": sharing, "c": sharing}, {"a": 2, "b": 1, "c": 1}, []),
+    ):
+        batch = decode(models, messages, "outcome")
+        assert {name: len(events.outcome_fields) for name, events in batch.events} == taken
+        assert [reject.unknown_model for reject in batch.rejects] == rejected
 
 
 @pytest.mark.parametrize(
