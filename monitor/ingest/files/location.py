@@ -16,6 +16,7 @@ from monitor.ingest.files.names import before_rotation
 
 ANY_DEPTH = "**"
 _SCHEME = re.compile(r"([a-z][a-z0-9+]+)://", re.IGNORECASE)
+_EXTENSION = re.compile(r"(\.\w+)+$")
 
 Steps = frozenset[int]
 """How many parts of a pattern a path may have used up. After `**` there are several possibilities."""
@@ -104,9 +105,14 @@ class Location:
         return DataFile(self.root, 0, 0, self.bucket).address
 
     @property
-    def precision(self) -> int:
-        """The length of the location without its wildcards. A file in two locations belongs to the more precise."""
-        return len(self.address) + sum(len(part.replace("*", "").replace("?", "")) + 1 for part in self.pattern)
+    def precision(self) -> tuple[int, int]:
+        """The length of the location without its wildcards. A file in two locations belongs to the more precise.
+
+        An extension only breaks a tie, since `*.jsonl` says less about a file than `labels` does.
+        """
+        fixed = "".join(f"/{part}" for part in self.pattern if part != ANY_DEPTH).replace("*", "").replace("?", "")
+        address = self.address + fixed
+        return len(_EXTENSION.sub("", address) if self.pattern else address), len(address)
 
     def with_rotated(self) -> Self:
         """Return a location that also has the files that its local logs become when they are rotated."""

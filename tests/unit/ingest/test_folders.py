@@ -126,6 +126,22 @@ def test_a_file_belongs_to_the_more_precise_location():
     assert listed == [("d/a.jsonl", "prediction"), ("d/labels/b.jsonl", "outcome"), ("d/labels.csv", "outcome")]
 
 
+@pytest.mark.parametrize(
+    ("predictions", "outcomes"),
+    [("d/**/*.jsonl", "d/labels"), ("d/*/*.jsonl", "d/*/*true*"), ("d/*/*", "d/*/*.gz.jsonl")],
+)
+def test_an_extension_does_not_make_predictions_of_outcomes(predictions, outcomes):
+    write("d/scores/a.jsonl", "d/labels/true.gz.jsonl")
+    listed = [(file.path, kind) for file, kind in list_files([predictions], [outcomes]).files]
+    assert listed == [("d/scores/a.jsonl", "prediction"), ("d/labels/true.gz.jsonl", "outcome")]
+
+
+def test_outcomes_that_would_all_be_read_as_predictions_are_refused():
+    write("d/production/a.jsonl", "d/production/labels/b.jsonl")
+    with pytest.raises(UserError, match="is left to read as outcomes"):
+        list_files(["d/production"], ["d/*/labels"])
+
+
 def test_tiny_files_share_a_batch_and_keep_their_places():
     write(*(f"d/{number}.jsonl" for number in range(300)), content=b"\n" + EVENT)
     [records] = Files(list_files(["d"]).files, HEADERS).read()
