@@ -17,8 +17,10 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.errors import KafkaError
 
 from monitor.config.kafka import KafkaSettings
+from monitor.config.settings import Settings
 from monitor.core.times import HOUR, MINUTE, SECOND, WallClock, now
 from monitor.ingest.batch import Unreadable
+from monitor.ingest.decoder import reads_calls
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint, client_class
 from monitor.ingest.kafka.login import login_for
@@ -222,6 +224,19 @@ def test_a_batch_is_limited_in_bytes(broker, read, monkeypatch):
     reading = read(topic).catch_up()
     assert (len(reading.seen), sum(polled.size for polled in reading.polls)) == (100, 10_000_000)
     assert max(polled.size for polled in reading.polls) < 3 << 20
+
+
+def test_a_batch_is_smaller_where_a_message_may_hold_many_events(broker, client):
+    topic, polls = broker.topic(), []
+    produce(broker.address, topic, [b" " * 100_000] * 100)
+    kafka = {"bootstrap_servers": broker.address, "predictions": topic, "client": client, "start": "earliest"}
+    settings = Settings.model_validate({"kafka": kafka, "models": {"m": {"predictions": {"each": "rows"}}}})
+    connection = Connection(
+        settings.kafka, settings.topics, SourceCheckpoint(), WallClock(), None, has_calls=reads_calls(settings)
+    )
+    with closing(connection):
+        wait_for(lambda: polls.append(connection.poll().size) or sum(polls) >= 10_000_000, "all messages")
+    assert (sum(polls), max(polls) < 4 << 20) == (10_000_000, True)
 
 
 def test_a_topic_that_appears_and_grows_is_read_whole(broker, admin, read, client):
