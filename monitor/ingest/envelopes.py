@@ -19,7 +19,7 @@ LINE = "$line"
 """The number of a message's line or row in its file. The file's reader adds it if a model reads it."""
 FORMATS_WITH_PATH: tuple[str, ...] = ("sagemaker",)
 """The formats whose adapters read PATH."""
-CARRIED = (KEY, HEADERS, PATH)
+CARRIED = (KEY, HEADERS, PATH, LINE)
 """The reserved keys that a message gets from its source, and passes on to its events."""
 _ATTRIBUTE_PREFIX = "ce_"
 _STRUCTURED_CONTENT_TYPE = "application/cloudevents"

@@ -14,6 +14,7 @@ from monitor.runtime.replay.run import replay
 from tests.driver import START, Driver, alike
 from tests.running import command
 from tests.scenario.faults.conftest import start_inside  # noqa: F401
+from tests.scenario.platforms.recipes import replayed, write_lines
 
 PLAIN = {"task": "binary", "features": {"amount": "numeric"}, "segments": ["country"]}
 SPLIT = PLAIN | {
@@ -90,3 +91,12 @@ def test_a_request_is_limited_by_its_events_and_send_keeps_within_that(start_ins
     assert "Sent: 19 accepted, 8 duplicate, 0 late, 1 rejected, 0 skipped." in sent.stdout
     assert "line 7" in sent.stderr
     assert "rows[3]" in sent.stderr
+
+
+def test_rows_read_the_line_of_their_message_and_are_numbered_within_it(tmp_path):
+    write_lines(tmp_path / "calls.jsonl", [{"ts": START // SECOND, "rows": [{"score": 0.9}, {"score": 0.2}]}] * 3)
+    write_lines(tmp_path / "labels.jsonl", [{"id": "2:1", "ts": START // SECOND, "label": 0}])
+    model = {"task": "binary", "predictions": {"each": "rows", "fields": {"id": "$line"}}}
+    report = replayed(model, tmp_path / "calls.jsonl", tmp_path / "labels.jsonl")
+    total = report["models"]["m"]["versions"]["default"]["total"]
+    assert (total["predictions"], total["confusion"]["counts"]) == (6, [[1, 0], [0, 0]])
