@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from monitor.alerting.receivers.grafana_api import Grafana
 from monitor.cli.printing import say
-from monitor.config.base import period
-from monitor.config.receivers import GrafanaSettings, is_http
+from monitor.config.base import is_http, period
+from monitor.config.receivers import GrafanaSettings
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND
 from monitor.core.version import VERSION

@@ -7,8 +7,18 @@ import ipaddress
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+)
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from monitor.config.spelling import CROSS
@@ -80,7 +90,7 @@ def period(value: object) -> int:
     """Parse a duration of at least one second into microseconds."""
     length = duration(value)
     if length < SECOND:
-        raise ValueError(f"{value} is too short; the least is 1s")
+        raise ValueError(f"{value} is too short; the minimum is 1s")
     return length
 
 
@@ -95,6 +105,27 @@ def _relative_to_config(path: Path, info: ValidationInfo) -> Path:
         return Path((info.context or {}).get("folder", ""), path.expanduser())
     except RuntimeError:
         raise ValueError("starts with ~ and a user who does not exist") from None
+
+
+def is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def protects_secrets(url: str) -> bool:
+    """Say whether a request to a URL is encrypted, or stays on this machine."""
+    parts = urlsplit(url)
+    # `requests` ends the host at a backslash, and `urlsplit` does not.
+    return parts.scheme == "https" or ("\\" not in url and Address(parts.hostname or "", 0).is_loopback)
+
+
+def _require_http(url: SecretStr) -> SecretStr:
+    if not is_http(url.get_secret_value()):
+        raise ValueError("should be a URL that starts with http:// or https://")
+    return url
 
 
 def as_list(value: object) -> object:
@@ -120,7 +151,7 @@ def crossed_name(entry: object) -> str:
     if not parts or not all(parts) or len(set(parts)) < len(parts):
         raise ValueError("a crossed segment is a list of different fields, as in [country, device]")
     if any(CROSS in part for part in parts):
-        raise ValueError(f"a field of a crossed segment cannot have {CROSS} in its name; name it anew under `fields`")
+        raise ValueError(f"a field of a crossed segment cannot have {CROSS} in its name; rename it under `fields`")
     return CROSS.join(parts)
 
 
@@ -154,3 +185,4 @@ PeriodName = Annotated[str, BeforeValidator(period_name)]
 HostAndPort = Annotated[Address, BeforeValidator(Address.parse, json_schema_input_type=str)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 FilePath = Annotated[Path, AfterValidator(_relative_to_config)]
+SecretUrl = Annotated[SecretStr, AfterValidator(_require_http)]

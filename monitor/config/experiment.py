@@ -97,7 +97,7 @@ class ExperimentSettings(Section):
         if len(set(self.metrics)) < len(self.metrics):
             yield "metrics", "a metric is listed twice"
         if self.covariates and self.paired:
-            yield "covariates", "a pair shares its id's past, so pairing already removes all that a covariate could"
+            yield "covariates", "a paired experiment gains nothing from covariates, since its arms score the same ids"
         if self.end is not None and self.start is not None and self.end - self.start < max(self.min_duration, 1):
             yield "end", "should be after `start`, by `min_duration` at least"
 

@@ -18,7 +18,7 @@ def _parse(value: object) -> object:
     if not isinstance(value, dict):
         raise ValueError("give each field its reference group, as in {sex: M}")
     raise_problems(
-        ((field,), "name the group that the others are held against")
+        ((field,), "name the reference group, which the others are compared with")
         for field, group in value.items()
         if group is None or group == []
     )

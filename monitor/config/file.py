@@ -173,7 +173,7 @@ class _TextLoader(yaml.SafeLoader):
     def _count_aliased(self, node: Any, depth: int, mark: Any) -> None:
         # A node that has not ended yet contains the alias to itself.
         if node.end_mark is None:
-            raise yaml.MarkedYAMLError(problem="an alias stands for what holds it", problem_mark=mark)
+            raise yaml.MarkedYAMLError(problem="an alias refers to a node that contains it", problem_mark=mark)
         self._count(node, depth, mark)
         if isinstance(node, yaml.CollectionNode):
             for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:

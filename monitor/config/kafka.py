@@ -2,17 +2,26 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from monitor.config.base import Duration, FilePath, Name, Section, as_list, duration, raise_problems
+from monitor.config.base import (
+    Duration,
+    FilePath,
+    Name,
+    SecretUrl,
+    Section,
+    as_list,
+    duration,
+    protects_secrets,
+    raise_problems,
+)
 from monitor.config.kafka_options import confluent_options, kafka_python_options
-from monitor.config.logins import MskIamSettings, OAuthSettings, protects_secrets
-from monitor.config.receivers import is_http
+from monitor.config.logins import MskIamSettings, OAuthSettings
 from monitor.config.source import Topics
 
 
 class SchemaRegistry(Section):
-    url: SecretStr
+    url: SecretUrl
     """The registry's URL. It may hold `USER:PASSWORD@`."""
     ca_file: FilePath | None = None
     """The file with a private CA's certificate, in PEM format."""
@@ -20,13 +29,6 @@ class SchemaRegistry(Section):
     """Whether to send the registry the token of `kafka.oauth`."""
     logical_cluster: Annotated[str, Field(pattern=r"^[!-~]+$")] | None = None
     """With `oauth` on Confluent Cloud, the registry's own id, such as `lsrc-a1b2c3`."""
-
-    @field_validator("url")
-    @classmethod
-    def _validate_url(cls, url: SecretStr) -> SecretStr:
-        if not is_http(url.get_secret_value()):
-            raise ValueError("should be a URL that starts with http:// or https://")
-        return url
 
     @model_validator(mode="after")
     def _validate_login(self) -> Self:

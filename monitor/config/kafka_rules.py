@@ -1,7 +1,7 @@
 """Finds the settings under `kafka` that are each valid, but with which the client cannot connect.
 
 Examples are a SASL mechanism without its user, and a certificate that is missing. Nothing here opens a socket.
-These rules are no part of loading, so that a replay can use the production file on a machine that lacks its secrets.
+Loading does not apply these rules, so that a replay can use the production file on a machine that lacks its secrets.
 """
 
 import logging
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from monitor.config.base import Problem
 from monitor.config.kafka import KafkaSettings
@@ -39,8 +40,12 @@ def require_connectable(settings: KafkaSettings) -> None:
         login = "oauth" if settings.oauth else "msk_iam" if settings.msk_iam else None
         find_problems = _confluent_problems if settings.client == "confluent" else _kafka_python_problems
         problems += [(("kafka", "options", *at), text) for at, text in find_problems(settings.options, login)]
-    if settings.oauth and settings.oauth.ca_file and (text := _ca_file_problem(settings.oauth.ca_file)):
-        problems.append((("kafka", "oauth", "ca_file"), text))
+    ca_files = {"oauth": settings.oauth.ca_file if settings.oauth else None}
+    if (registry := settings.schema_registry) and urlsplit(registry.url.get_secret_value()).scheme == "https":
+        ca_files["schema_registry"] = registry.ca_file
+    for section, path in ca_files.items():
+        if path and (text := _ca_file_problem(path)):
+            problems.append((("kafka", section, "ca_file"), text))
     if problems:
         lines = [f"{format_key_path(at, KNOWN_SECRETS)}: {KNOWN_SECRETS.hide(text)}" for at, text in problems]
         raise UserError(error_list("The configuration's `kafka`", lines, str))
@@ -77,7 +82,7 @@ def _kafka_python_problems(options: Options, login: str | None) -> Iterator[Prob
 
 
 def _confluent_problems(options: Options, login: str | None) -> Iterator[Problem]:
-    """Do the same for confluent-kafka."""
+    """Check confluent-kafka's options together. `login` is the key that gives tokens, if one is set."""
     # Where the library has two names for an option, a message uses the one that was written, or else the first.
     spellings = {ours: theirs for theirs, ours in reversed(KAFKA_PYTHON_NAMES.items())}
     spellings |= {ours: theirs for theirs, ours in KAFKA_PYTHON_NAMES.items() if theirs in options}
@@ -87,7 +92,7 @@ def _confluent_problems(options: Options, login: str | None) -> Iterator[Problem
     mechanism, has_library = renamed.get("sasl_mechanism", "GSSAPI"), find_spec("confluent_kafka")
     is_kerberos = not login and protocol.startswith("SASL") and mechanism == "GSSAPI"
     if is_kerberos and has_library and confluent_refusal({"builtin.features": "sasl_gssapi"}):
-        yield (spellings["sasl_mechanism"],), "should be set to another than GSSAPI, which this librdkafka lacks"
+        yield (spellings["sasl_mechanism"],), "should be a mechanism other than GSSAPI, which this librdkafka lacks"
     elif not is_kerberos:
         yield from _sasl_problems(renamed, login, spellings, _MECHANISMS)
     if login:

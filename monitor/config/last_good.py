@@ -40,7 +40,7 @@ class WrongFile:
     error: str  # what `check` says of it, in one or more lines
     kept: tuple[str, ...]  # the models that run under their last good settings
     stopped: tuple[str, ...]  # the models that have no usable settings, and do not run
-    tags: Mapping[str, Mapping[str, str]]  # whom it concerns: the known tags by model, or under "" for no model
+    tags: Mapping[str, Mapping[str, str]]  # the known tags of each affected model, or under "" if there is none
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,12 @@
 
 import re
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator
 
-from monitor.config.base import Address, FilePath, Name, Section, as_list, raise_problems
-from monitor.config.receivers import is_http
+from monitor.config.base import FilePath, Name, Section, as_list, is_http, protects_secrets, raise_problems
 
 _Text = Annotated[str, Field(min_length=1, max_length=2000)]
-
-
-def protects_secrets(url: str) -> bool:
-    """Say whether a request to a URL is encrypted, or stays on this machine."""
-    parts = urlsplit(url)
-    # `requests` ends the host at a backslash, and `urlsplit` does not.
-    return parts.scheme == "https" or ("\\" not in url and Address(parts.hostname or "", 0).is_loopback)
 
 
 class OAuthSettings(Section):

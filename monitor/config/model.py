@@ -6,21 +6,18 @@ therefore declared after those that it depends on, and a rule is skipped if a ke
 `info.data`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import (
     BeforeValidator,
     Field,
-    ValidationError,
     ValidationInfo,
-    ValidatorFunctionWrapHandler,
     field_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from monitor.aggregates.bins import MAX_MAGNITUDE, Scale
+from monitor.aggregates.bins import Scale
 from monitor.config.base import (
     FilePath,
     Name,
@@ -34,12 +31,12 @@ from monitor.config.base import (
 )
 from monitor.config.custom_metrics import MAX_CUSTOM_METRICS, MetricSettings, with_definitions
 from monitor.config.fairness import MAX_SEGMENTS, Fairness
+from monitor.config.fields import EVENT_FIELDS, field_problems, input_fields, validate_source
 from monitor.config.limits import Limit, limit_problems, window_problems
-from monitor.config.operating_points import NO_POINTS, OperatingPoints
-from monitor.config.quantiles import QuantileLevels
+from monitor.config.outputs import NO_POINTS, BinaryOperatingPoints, Classes, Cutoffs, QuantileLevels, Scores
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
-from monitor.config.source import Fields, OutcomeSource, Source, Time, is_in_request, steps
-from monitor.config.spelling import CROSS, canonical_text
+from monitor.config.source import Fields, OutcomeSource, Source, Time
+from monitor.config.spelling import canonical_text
 from monitor.config.tags import Tags
 from monitor.config.task import defined_metrics, directed_metrics, metrics_are_known, scale_of, task_of
 from monitor.core.times import DAY
@@ -53,7 +50,6 @@ FeatureKind = Literal["numeric", "categorical", "embedding"]
 DEFAULT_VERSION = "default"
 """The version of an event that names none. In a setting by version, this key applies to all unlisted versions."""
 DEFAULT_THRESHOLD = 0.5
-MAX_CLASSES = 1000
 MAX_FEATURES = 200
 MAX_EMBEDDINGS, MAX_EMBEDDING_LENGTH = 5, 4096
 MAX_ALERTS = 1000
@@ -61,12 +57,6 @@ ROWS_OUTLAST_WINDOWS_BY = 14 * DAY
 ROWS_ON, ROWS_OFF = ("on", "true"), ("off", "false")
 LET_THROUGH = "false_omission_rate"
 """The metric that is also watched if a binary model blocks what it flags. It needs no label of a flagged case."""
-FOLD = "fold"
-"""The column of a reference file that names each row's cross-validation fold."""
-EVENT_FIELDS = (
-    *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items", "arm", "unit"),
-    *("label", "relevance", "item", "grade", "retract", "event_id", "outcome_ts"),
-)
 
 
 class ModelSettings(Section):
@@ -79,7 +69,7 @@ class ModelSettings(Section):
     tags: Tags = Field({})
     """Labels for the model's alerts, such as `{team: risk}`. A receiver's `match`, a silence, the page and the overview
     dashboard can select by them."""
-    scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
+    scores: Scores = "probability"
     """The scale of a binary model's scores: `probability`, `unbounded`, or a range such as `[0, 1000]`."""
     threshold: dict[str, float] = Field(None, validate_default=True)
     """A binary model's score at or above this is positive. By default 0.5. It can be set by version: `{v1: 0.5, v2:
@@ -88,17 +78,13 @@ class ModelSettings(Section):
     """For a binary model, also find the threshold with the best F-beta for this beta."""
     costs: Costs | None = None
     """For a binary model, also find the threshold with the least cost."""
-    operating_points: OperatingPoints = NO_POINTS
+    operating_points: BinaryOperatingPoints = NO_POINTS
     """For a binary model, also measure recall at fixed false-positive rates, and precision and recall among the highest
     scores: `{fpr: [0.01], top: [0.02]}`."""
-    classes: Annotated[tuple[Name, ...], Field(max_length=MAX_CLASSES, validate_default=True)] = ()
+    classes: Classes = ()
     """The names of the classes. For a binary model `[negative, positive]`, by default 0 and 1. Required for a
     multiclass model."""
-    k: Annotated[
-        tuple[Annotated[int, Field(ge=1, le=1000)], ...],
-        BeforeValidator(as_list),
-        Field(max_length=10, validate_default=True),
-    ] = ()
+    k: Cutoffs = ()
     """The cut-offs of the top-k metrics. For a ranking model by default `[5, 10]`. For a multiclass model by default
     those of `[2, 3, 5]` that are below the number of classes."""
     quantiles: QuantileLevels = ()
@@ -178,7 +164,7 @@ class ModelSettings(Section):
     @property
     def inputs(self) -> list[str]:
         """The fields that are read for features and segments. A crossed segment is followed by its parts."""
-        return _inputs(self.features, self.segments)
+        return input_fields(self.features, self.segments)
 
     @property
     def embeddings(self) -> list[str]:
@@ -255,7 +241,7 @@ class ModelSettings(Section):
         if len(segments) > MAX_SEGMENTS:
             raise ValueError(f"with the fields of `fairness`, there are over {MAX_SEGMENTS} segments")
         features = info.data.get("features", {})
-        if vectors := [field for field in _inputs((), segments) if features.get(field) == "embedding"]:
+        if vectors := [field for field in input_fields((), segments) if features.get(field) == "embedding"]:
             raise ValueError(f"{vectors[0]} is an embedding, so it cannot be a segment or a field of `fairness`")
         return segments
 
@@ -285,29 +271,12 @@ class ModelSettings(Section):
         raise_problems(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
         return thresholds
 
-    @field_validator("scores", mode="wrap")
-    @classmethod
-    def _validate_scores(cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
-        if info.data.get("task", "binary") != "binary":
-            raise ValueError("only a binary model's scores have a scale")
-        with suppress(ValidationError):
-            if isinstance(scores := validate(value), str) or -MAX_MAGNITUDE < scores[0] < scores[1] < MAX_MAGNITUDE:
-                return scores
-        raise ValueError("should be probability, unbounded, or the lowest and the highest score, as in [0, 1000]")
-
     @field_validator("beta", "costs")
     @classmethod
     def _require_binary(cls, value: object, info: ValidationInfo) -> object:
         if value is not None and info.data.get("task", "binary") != "binary":
             raise ValueError("this is for choosing a threshold, which only a binary model has")
         return value
-
-    @field_validator("operating_points")
-    @classmethod
-    def _validate_operating_points(cls, points: OperatingPoints, info: ValidationInfo) -> OperatingPoints:
-        if points != NO_POINTS and info.data.get("task", "binary") != "binary":
-            raise ValueError("only a binary model has operating points")
-        return points
 
     @field_validator("main_metric")
     @classmethod
@@ -327,31 +296,6 @@ class ModelSettings(Section):
             return value
         return {DEFAULT_VERSION: value} if value else {}
 
-    @field_validator("classes")
-    @classmethod
-    def _validate_classes(cls, classes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        if "task" not in info.data:
-            return classes
-        task = info.data["task"]
-        if len(set(classes)) < len(classes):
-            raise ValueError("a class is listed twice")
-        if task == "binary" and len(classes) not in (0, 2):
-            raise ValueError("a binary model has two classes: [negative, positive]")
-        if task == "multiclass" and len(classes) < 2:
-            raise ValueError("a multiclass model needs the list of its classes, such as [cat, dog, bird]")
-        if classes and task not in ("binary", "multiclass"):
-            raise ValueError("only binary and multiclass models have classes")
-        return classes or (("0", "1") if task == "binary" else ())
-
-    @field_validator("k")
-    @classmethod
-    def _validate_cutoffs(cls, given: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
-        task = info.data.get("task", "ranking")
-        if given and task not in ("ranking", "multiclass"):
-            raise ValueError("only ranking and multiclass models have cut-offs")
-        top = [k for k in (2, 3, 5) if k < len(info.data.get("classes", ()))]
-        return tuple(sorted(set(given or ((5, 10) if task == "ranking" else top))))
-
     @field_validator("values")
     @classmethod
     def _validate_value_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
@@ -368,23 +312,13 @@ class ModelSettings(Section):
     @field_validator("fields")
     @classmethod
     def _validate_fields(cls, fields: Fields, info: ValidationInfo) -> Fields:
-        raise_problems(((name,), text) for name, text in _field_problems(fields, info.data))
+        raise_problems(((name,), text) for name, text in field_problems(fields, info.data))
         return fields
 
     @field_validator("predictions", "outcomes")
     @classmethod
     def _validate_source(cls, source: Source, info: ValidationInfo) -> Source:
-        raise_problems((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
-        version = (info.data.get("fields", {}) | source.fields).get("version") or ()
-        if source.has_halves and any(is_in_request(steps(path)) for path in version):
-            raise ValueError(
-                "`fields.version` reads KServe's request, so a response whose request is lost would count for another "
-                "version. Read it from the response, `$envelope.annotations` or `$envelope.metadata`"
-            )
-        if isinstance(source, OutcomeSource) and {"task", "classes"} <= info.data.keys():
-            raise_problems(
-                (("label",), text) for text in _label_problems(source.label, info.data["task"], info.data["classes"])
-            )
+        validate_source(source, info.data)
         return source
 
     @field_validator("labels")
@@ -436,31 +370,3 @@ def for_version(by_version: Mapping[str, T], version: str) -> T | None:
     wanted = canonical_text(version)
     respelled = (entry for name, entry in by_version.items() if canonical_text(name) == wanted)
     return next(respelled, by_version.get(DEFAULT_VERSION))
-
-
-def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
-    segment_fields = (field for name in segments for field in (name, *name.split(CROSS)) if field)
-    return list(dict.fromkeys([*features, *segment_fields]))
-
-
-def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if {"quantiles", "features", "segments", "values"} <= validated.keys():
-        known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
-        known += task_of(validated).output_fields
-        known += [name for name in validated.get("covariate_fields", ()) if name not in known]
-        yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
-    several = [name for name, paths in fields.items() if name not in ("id", "unit") and len(paths or ()) > 1]
-    yield from ((name, "only `id` and `unit` can be made of several fields") for name in several)
-
-
-def _label_problems(
-    rule: str | dict[str, str | None] | None, task: str | None, classes: tuple[str, ...]
-) -> Iterator[str]:
-    meanings = [text for text in (rule.values() if isinstance(rule, dict) else [rule]) if text is not None]
-    known = set(map(canonical_text, classes))
-    if task == "binary":
-        known |= {"0", "1", "false", "true"}
-    if meanings and not classes:
-        yield "only a binary or multiclass model's labels can be set or mapped"
-    elif wrong := [text for text in meanings if canonical_text(text) not in known]:
-        yield f"{wrong[0]!r} is not one of the `classes` ({', '.join(classes[:10])})"

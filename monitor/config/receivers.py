@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from monitor.config.base import FilePath, Section
+from monitor.config.base import FilePath, SecretUrl, Section, is_http
 from monitor.config.match import Match
 
 if TYPE_CHECKING:
@@ -84,9 +84,9 @@ class Receiver(Section):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] | None = None
     """The receiver's name, in letters, digits, `_`, `.` and `-`. By default its kind and a short hash of its URL, such
     as `webhook-3fa9c1`."""
-    webhook: SecretStr | None = None
+    webhook: SecretUrl | None = None
     """A URL that is sent the same body as Alertmanager's webhooks send (version 4)."""
-    alertmanager: SecretStr | None = None
+    alertmanager: SecretUrl | None = None
     """The URL of an Alertmanager. For a cluster of Alertmanagers, give each member an entry."""
     apprise: SecretStr | None = None
     """An Apprise URL, for Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists the forms of these
@@ -109,13 +109,6 @@ class Receiver(Section):
     def labels(self) -> dict[str, str | tuple[str, ...]]:
         """The receiver's `match`. A list of one pattern is given as that pattern, as default names have it."""
         return {label: patterns[0] if len(patterns) == 1 else patterns for label, patterns in self.match.items()}
-
-    @field_validator("webhook", "alertmanager")
-    @classmethod
-    def _validate_http_url(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is not None and not is_http(url.get_secret_value()):
-            raise ValueError("should be a URL that starts with http:// or https://")
-        return url
 
     @field_validator("apprise")
     @classmethod
@@ -164,11 +157,3 @@ def apprise_service(url: str) -> "NotifyBase":
     if service is None:
         raise ValueError("not a URL that Apprise can use; `apprise --details` lists each service's forms")
     return service
-
-
-def is_http(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

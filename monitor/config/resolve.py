@@ -1,7 +1,7 @@
 """Decides which definitions of a configuration's files go into the settings.
 
 An included file is applied whole or not at all. A wrong one is replaced by its last good definitions, which can in turn
-upset an experiment in another file. So the definitions are validated in rounds, until a round finds nothing new.
+break an experiment in another file. So the definitions are validated in rounds, until a round finds nothing new.
 """
 
 from collections import defaultdict
@@ -96,7 +96,7 @@ class _Resolver:
         return before != (len(self._set_aside), len(self._unusable), len(self._waiting), MAIN in self._faults)
 
     def check_main_file(self) -> None:
-        """Check what the main file says about all models. What a team has removed or broken does not make it wrong."""
+        """Check the receivers' `match`. A model that was removed, or whose file is wrong, may still be named there."""
         if not (self._faults or self.models):
             self._faults[MAIN].append(Fault(MAIN, ("models",), "required"))
         if MAIN in self._faults:
@@ -135,12 +135,12 @@ class _Resolver:
 
     def _without_duplicates(self, kind: Kind) -> dict[str, Definition]:
         """Return the files' definitions. A name that is defined twice stays with the file that had it before."""
-        rivals = defaultdict(list)
+        by_name = defaultdict(list)
         for sections in self._config.definitions.values():
             for name, definition in sections[kind].items():
-                rivals[name].append(definition)
+                by_name[name].append(definition)
         chosen = {}
-        for name, definitions in rivals.items():
+        for name, definitions in by_name.items():
             before = self._last_good.of(kind).get(name)
             chosen[name] = next((each for each in definitions if before and each.file == before.file), definitions[0])
             for file in (each.file for each in definitions if each is not chosen[name]):
@@ -208,7 +208,7 @@ class _Resolver:
         return valid
 
     def _try_model(self, name: str) -> None:
-        """Try an included model. A last good one whose reference file is gone is better run without it than not."""
+        """Try an included model. If a model's last good settings name a missing reference file, run it without."""
         model, is_kept = self.models[name], self._is_fallback("models", name)
         if self._chosen["models"][name].file == MAIN:
             return  # Loading the model tries it, and a refusal then changes nothing.
@@ -227,12 +227,12 @@ class _Resolver:
         if self._is_fallback(kind, name) and culprit is None:
             self._unusable[kind, name] = self._config.hide_variables(problems[0][1])
             return
-        if kind == "models" and self._is_unchanged(kind, name) and self._was_upset_by_defaults(name):
+        if kind == "models" and self._is_unchanged(kind, name) and self._is_broken_by_defaults(name):
             culprit = MAIN
         faults = [Fault(definition.file, (kind, *key_path), text) for key_path, text in problems]
         self._faults[definition.file if culprit is None else culprit] += faults
 
-    def _was_upset_by_defaults(self, model: str) -> bool:
+    def _is_broken_by_defaults(self, model: str) -> bool:
         """Say whether the defaults have just been edited, and the model is fine under those that it had."""
         config, before = self._config, self._last_good.of("models")[model]
         if config.defaults in (self._last_good.defaults, before.defaults):
@@ -297,7 +297,7 @@ class _Resolver:
         return WrongFile(file, "\n".join(lines), kept, stopped, tags)
 
     def _other_owners(self, file: str) -> Iterator[tuple[str, dict[str, str]]]:
-        """Yield whom a file without models of its own concerns: its duplicates, or its experiments' models."""
+        """Yield the models and tags to alert for a file that owns no model: its duplicates and experiments' models."""
         written = self._config.definitions.get(file, {})
         yield from (
             (printable(name), self._config.valid_tags(each)) for name, each in written.get("models", {}).items()

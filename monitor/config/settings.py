@@ -36,6 +36,7 @@ from monitor.config.base import (
     Section,
     as_list,
     as_mapping,
+    is_http,
     raise_problems,
 )
 from monitor.config.experiment import ExperimentSettings, model_problems, with_covariate_fields
@@ -44,7 +45,7 @@ from monitor.config.kafka_options import is_secret_option
 from monitor.config.last_good import FileStatus
 from monitor.config.match import named_models, no_such_model, unknown_labels
 from monitor.config.model import ModelSettings
-from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
+from monitor.config.receivers import GrafanaSettings, Receiver, receiver_names
 from monitor.config.sections import RowSettings
 from monitor.core.times import MINUTE, SECOND
 
@@ -249,7 +250,7 @@ class Settings(Section):
     def _require_token(cls, guards: str, info: ValidationInfo) -> str:
         # An invalid token is absent from `info.data`, and already has an error of its own.
         if guards == "everything" and info.data.get("token", True) is None:
-            raise ValueError("there is no `token` to guard with; set one")
+            raise ValueError("`everything` needs a `token`; set one")
         return guards
 
     @model_validator(mode="before")
@@ -302,7 +303,7 @@ class Settings(Section):
                 if not models.keys() >= {*named_models(receiver.match)}:
                     problems.append(((at, "match", "model"), no_such_model(models)))
             if (first := names.index(name)) < at:
-                problems.append(((at,), f"cannot be told from notify[{first}]; give each a `name` of its own"))
+                problems.append(((at,), f"has the same name as notify[{first}]; give each a `name` of its own"))
         raise_problems(problems)
         return receivers
 
@@ -328,7 +329,7 @@ class Settings(Section):
         problems = []
         # An invalid `kafka` is absent from `info.data`, and already has an error of its own.
         if info.data.get("kafka", True) is None:
-            problems.append("needs `kafka`, which shares out the work")
+            problems.append("needs `kafka`, which distributes the work among the workers")
         if (kafka := info.data.get("kafka")) and kafka.client == "confluent":
             problems.append("cannot run with `kafka.client: confluent`, which is for a single daemon; remove that line")
         if isinstance(info.data.get("state"), Path):

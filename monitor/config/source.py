@@ -48,7 +48,7 @@ def steps(path: str) -> tuple[str | int, ...]:
 
 
 def is_in_request(route: tuple[str | int, ...]) -> bool:
-    """Return whether the steps of a path lead to what only the request of a KServe call has."""
+    """Return whether a path reads the request of a KServe call, and not its response."""
     return route[0] in ("features", "input") or route[:2] in (("$message",), ("$message", "request"))
 
 
@@ -109,7 +109,12 @@ class Source(Section):
     @property
     def has_rows(self) -> bool:
         """Whether a message may hold several events."""
-        return bool(self.each) or self.format not in ONE_EVENT_FORMATS
+        return bool(self.each) or self.is_from_platform
+
+    @property
+    def is_from_platform(self) -> bool:
+        """Whether the messages are a serving platform's log, whose adapter splits each call into its rows."""
+        return self.format not in ONE_EVENT_FORMATS
 
     @property
     def has_halves(self) -> bool:
@@ -118,17 +123,17 @@ class Source(Section):
 
     @property
     def is_plain(self) -> bool:
-        """Whether a message is an event as it stands."""
+        """Whether each message is one event, with no envelope."""
         return self.format == "plain" and not self.each
 
     @property
     def is_shared_by_services(self) -> bool:
-        """Whether each message names its service. One that names no configured model is then nobody's."""
-        return self.format in ("kserve", "sagemaker")
+        """Whether each message names its service. No model then takes a message that names an unknown service."""
+        return self.is_from_platform
 
     @property
     def is_ambiguous_among_models(self) -> bool:
-        """Whether a message that names no model may be any model's, so that it is nobody's if several read it."""
+        """Whether a message must name its model, if several models read messages of this format."""
         return False
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from monitor.aggregates.bins import UNBOUNDED, Scale
 from monitor.config.custom_metrics import custom_metrics
-from monitor.config.operating_points import NO_POINTS
+from monitor.config.outputs import NO_POINTS
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import task_class
 from monitor.tasks.fairness import BinaryWithFairness

@@ -13,7 +13,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import xxhash
 
-from monitor.config.model import FOLD, ModelSettings
+from monitor.config.fields import FOLD
+from monitor.config.model import ModelSettings
 from monitor.config.source import Format
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Ints

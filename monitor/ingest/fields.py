@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from monitor.aggregates.bins import MAX_MAGNITUDE
-from monitor.config.model import EVENT_FIELDS, ModelSettings
+from monitor.config.fields import EVENT_FIELDS
+from monitor.config.model import ModelSettings
 from monitor.config.source import EACH, steps
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools, Floats, Ints

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from monitor.config.model import EVENT_FIELDS, FOLD
+from monitor.config.fields import EVENT_FIELDS, FOLD
 from monitor.config.task import metric_names, task_of
 from monitor.ingest.batch import Document
 from monitor.onboarding import bentoml

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.config.quantiles import MAX_QUANTILES
+from monitor.config.outputs import MAX_QUANTILES
 from monitor.core.arrays import Floats
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label

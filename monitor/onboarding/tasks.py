@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from monitor.config.model import MAX_CLASSES
+from monitor.config.outputs import MAX_CLASSES
 from monitor.ingest import parse
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label, resolve_outputs

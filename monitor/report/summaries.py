@@ -11,7 +11,8 @@ from typing import Protocol, cast
 import numpy as np
 
 from monitor.aggregates.bins import MAX_MAGNITUDE
-from monitor.config.model import MAX_CLASSES, ModelSettings
+from monitor.config.model import ModelSettings
+from monitor.config.outputs import MAX_CLASSES
 from monitor.core.arrays import Floats
 from monitor.report.schema import Bin, CalibrationBin, ClassFigures, Details, Figure, Mistake, Summary, ThresholdRow
 from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_counts, json_floats, json_ints, verdict

@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from monitor.config.model import EVENT_FIELDS, ModelSettings
+from monitor.config.fields import EVENT_FIELDS
+from monitor.config.model import ModelSettings
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Array, Floats, Ints
 from monitor.core.errors import UserError

@@ -8,8 +8,8 @@ import yaml
 
 import monitor
 from monitor.cli.app import create_app
+from monitor.config.fields import EVENT_FIELDS
 from monitor.config.match import ALERT_NAMES
-from monitor.config.model import EVENT_FIELDS
 from monitor.config.schema import json_schema
 from monitor.report.schema import Report
 from monitor.tasks.catalogue import TASKS

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 
-from monitor.config.model import EVENT_FIELDS, ModelSettings
+from monitor.config.fields import EVENT_FIELDS
+from monitor.config.model import ModelSettings
 from monitor.ingest.batch import KINDS
 from monitor.ingest.fields import FieldMapping
 from monitor.ingest.paths import IN_MESSAGE

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
+from monitor.config.fields import FOLD
+from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.config.sections import Segment
 from monitor.config.source import Source
 from monitor.config.spelling import CROSS, MISSING, canonical_text, crossed_parts

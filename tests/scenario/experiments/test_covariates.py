@@ -320,7 +320,7 @@ def test_real_earnings_through_a_remapped_field(random):
         ({"covariates": {"sale": "sale"}}, "covariates.sale: 'sale' is an outcome"),
         ({"covariates": ["earlier"]}, "covariates: should be a mapping"),
         ({"covariates": {"sale": None}}, "covariates.sale: should be a valid string"),
-        ({"paired": True, **EARLIER}, "covariates: a pair shares"),
+        ({"paired": True, **EARLIER}, "covariates: a paired experiment gains nothing"),
         ({"metrics": ["mcc"], "covariates": {"mcc": "earlier"}}, "covariates.mcc: with over 64 classes"),
     ],
 )

@@ -13,7 +13,7 @@ DOUBLING = "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, '
 BOMBS = {
     "aliases": (DOUBLING, "line 4: too much for a configuration: with its aliases written out, it has over 200,000"),
     "long aliases": (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100_000}]", "it has over 4 MiB"),
-    "a loop": ("models: &a {m: *a}", "an alias stands for what holds it"),
+    "a loop": ("models: &a {m: *a}", "an alias refers to a node that contains it"),
     "nesting": ("models: " + "[" * 1_000_000, "nested over 32 deep"),
     "errors": (json.dumps({f"key{n}": 0 for n in range(20_000)}), "20,000 errors, and these are the first 100"),
 }

@@ -113,6 +113,8 @@ def test_what_confluent_would_refuse(configure, options, words):
         ({"oauth": OAUTH | {"extensions": {"logicalCluster": "a\x01b=c"}}}, "one line of ASCII"),
         ({"oauth": OAUTH | {"ca_file": "hush-absent"}}, "ca_file: cannot read"),
         ({"oauth": OAUTH | {"ca_file": "text"}}, "holds no certificate"),
+        ({"schema_registry": {"url": "https://r.test", "ca_file": "absent"}}, "schema_registry.ca_file: cannot read"),
+        ({"schema_registry": {"url": "https://r.test", "ca_file": "text"}}, "schema_registry.ca_file: holds no"),
         ({"oauth": OAUTH, "msk_iam": MSK}, "not both"),
         ({"oauth": OAUTH, "options": TLS}, "security_protocol: has no login"),
         ({"oauth": OAUTH, "options": {"ssl_cafile": "absent"}}, "ssl_cafile: cannot read"),
@@ -139,6 +141,8 @@ def test_right_settings_load_in_silence(configure, capfd):
     assert [*typed.options.values()] == [9, (3, 9), "READ_COMMITTED"]
     # One file may serve several environments, in some of which the protocol ignores the rest.
     configure(options={"security_protocol": "PLAINTEXT", "sasl_mechanism": "PLAIN", "ssl_cafile": "absent"})
+    configure(schema_registry={"url": "http://LISTENER", "ca_file": "absent"})
+    configure(schema_registry={"url": "https://LISTENER", "ca_file": "cert.pem"})
 
     files = {"ssl.ca.location": "cert.pem", "ssl.key.location": "key.pem", "ssl.key.password": "hush-key"}
     configure(client="confluent", msk_iam=MSK, options=files | {"ssl.certificate.location": "cert.pem"})

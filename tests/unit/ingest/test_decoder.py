@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.config.model import EVENT_FIELDS, ModelSettings
+from monitor.config.fields import EVENT_FIELDS
+from monitor.config.model import ModelSettings
 from monitor.config.source import Time
 from monitor.ingest import timestamps
 from monitor.ingest.decoder import Decoder
