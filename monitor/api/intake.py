@@ -16,9 +16,9 @@ from starlette.datastructures import Headers
 
 from monitor.api.requests import Refusal, body_chunks
 from monitor.engine.counts import Answer
-from monitor.ingest import kserve_events
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
+from monitor.ingest.kserve import events as kserve_events
 from monitor.ingest.parts import TooMany, cut_into_parts
 from monitor.report.build import event_counts
 from monitor.runtime.cluster.worker import Worker

@@ -28,7 +28,7 @@ from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes
 from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
-from monitor.ingest.halves import HalfCounts
+from monitor.ingest.kserve.halves import HalfCounts
 from monitor.join.delta import JoinDelta
 from monitor.rows.store import RemovedModels, limit_disk
 from monitor.store import schema

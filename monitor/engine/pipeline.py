@@ -27,7 +27,7 @@ from monitor.engine.schedule import BatchTimes, Rest, Silence
 from monitor.engine.specs import ModelSpec
 from monitor.engine.stages import ModelStages
 from monitor.ingest.batch import Events
-from monitor.ingest.halves import HalfCounts
+from monitor.ingest.kserve.halves import HalfCounts
 from monitor.join.delta import JoinDelta
 from monitor.join.joiner import JoinStats
 from monitor.join.queues import DeltaQueue

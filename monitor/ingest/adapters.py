@@ -15,13 +15,15 @@ import msgspec
 import numpy as np
 
 from monitor.config.source import Format, Source
-from monitor.ingest import kserve, parse, sagemaker
+from monitor.ingest import parse
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, PROBLEM, ROW, Unpacked, call_events, named_inputs, too_many_rows
 from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
 from monitor.ingest.fields import FieldMapping
+from monitor.ingest.kserve import adapter as kserve
 from monitor.ingest.objects import ABSENT, Dicts, Parsed
 from monitor.ingest.paths import value_at
+from monitor.ingest.sagemaker import adapter as sagemaker
 
 Adapter = Callable[[Document, Source, Kind], Unpacked]
 """An adapter may read `Source.layout`'s settings. Models that agree on those share one call of it."""

@@ -114,6 +114,20 @@ class Records:
             envelope=envelope and (lambda index: envelope(chosen[index])),
         )
 
+    def slice(self, start: int, end: int) -> "Records":
+        """Return the records from the index `start` up to but not including `end`."""
+        if start == 0 and end >= len(self.payloads):
+            return self
+        envelope = self.envelope
+        return replace(
+            self,
+            payloads=self.payloads[start:end],
+            positions=self.positions[start:end],
+            arrivals=None if self.arrivals is None else self.arrivals[start:end],
+            read_at=None if self.read_at is None else self.read_at[start:end],
+            envelope=envelope and (lambda index: envelope(start + index)),
+        )
+
 
 @dataclass(frozen=True)
 class Share:
@@ -239,7 +253,7 @@ class Batch:
     recounted: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many of the claimed records were unclaimed when they were first read, by model and reason."""
     half_statuses: Counter[str] = field(default_factory=Counter)
-    """How many of KServe's requests and repeats got each status. They never reach the join. See pairing.py."""
+    """How many of KServe's requests and repeats got each status. They never reach the join. See kserve/pairing.py."""
     waiting: int = 0
     """How many of KServe's responses wait for their requests. They have no status yet, and are not in `count`."""
 

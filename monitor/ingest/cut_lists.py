@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from monitor.core.arrays import Bools
-from monitor.ingest.fields import Columns
+from monitor.ingest.columns import Columns
 from monitor.ingest.paths import Cut
 
 REASON = "several_rows"

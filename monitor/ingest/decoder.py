@@ -30,10 +30,11 @@ from monitor.ingest.batch import (
     Unreadable,
 )
 from monitor.ingest.calls import ROW, row_excerpt
+from monitor.ingest.columns import Columns
 from monitor.ingest.envelopes import HEADERS, KEY
-from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.fields import FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt
-from monitor.ingest.kserve_events import with_any_bodies
+from monitor.ingest.kserve.events import with_any_bodies
 from monitor.ingest.objects import Dicts
 from monitor.ingest.recognition import UNREAD_REASONS, format_advice
 from monitor.ingest.routing import EventRouter, Routed
@@ -79,8 +80,8 @@ class Decoder:
                 is_counted = share.is_reread and not self._can_route(records)
                 return Batch() if is_counted else Batch(rejects=[self._reject_undecodable(records, error)])
         middle = len(records.payloads) // 2
-        batch = self.decode(_slice(records, 0, middle), latest, share)
-        batch.extend(self.decode(_slice(records, middle, len(records.payloads)), latest, share))
+        batch = self.decode(records.slice(0, middle), latest, share)
+        batch.extend(self.decode(records.slice(middle, len(records.payloads)), latest, share))
         return batch
 
     def route(self, records: Records, typed: bool = False) -> tuple[Routed, dict[int, Unreadable]]:
@@ -116,7 +117,7 @@ class Decoder:
             end = size if isinstance(records.payloads[start], dict) or size - start < 1.5 * step else start + step
             if has_calls:
                 end = _end_of_calls(records.payloads, start)
-            decoded, others = self._decode_chunk(_slice(records, start, end), latest, share)
+            decoded, others = self._decode_chunk(records.slice(start, end), latest, share)
             batch.extend(others)
             for name, kind, events in decoded:
                 parts[name, kind].append(events)
@@ -222,20 +223,6 @@ def _end_of_calls(payloads: Sequence[object], start: int) -> int:
         size += len(payload) if isinstance(payload := payloads[end], bytes) else 0
         end += 1
     return end
-
-
-def _slice(records: Records, start: int, end: int) -> Records:
-    if end - start == len(records.payloads):
-        return records
-    envelope = records.envelope
-    return replace(
-        records,
-        payloads=records.payloads[start:end],
-        positions=records.positions[start:end],
-        arrivals=None if records.arrivals is None else records.arrivals[start:end],
-        read_at=None if records.read_at is None else records.read_at[start:end],
-        envelope=envelope and (lambda index: envelope(start + index)),
-    )
 
 
 def _concatenate(parts: Sequence[Events]) -> Events:

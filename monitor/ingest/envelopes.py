@@ -5,11 +5,11 @@ The plain event gains four reserved keys. Field paths can refer to `$key`, `$hea
 """
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from monitor.config.source import Format
-from monitor.ingest.batch import Document, Kind, Unreadable
+from monitor.ingest.batch import Document, Kind, Records, Unreadable
 from monitor.ingest.json import as_document, excerpt, read_json
 
 KEY, HEADERS, ENVELOPE, DEFAULTS = "$key", "$headers", "$envelope", "$defaults"
@@ -21,7 +21,7 @@ FORMATS_WITH_PATH: tuple[str, ...] = ("sagemaker",)
 """The formats whose adapters read PATH."""
 CARRIED = (KEY, HEADERS, PATH, LINE)
 """The reserved keys that a message gets from its source, and passes on to its events."""
-_ATTRIBUTE_PREFIX = "ce_"
+ATTRIBUTE_PREFIX = "ce_"
 _STRUCTURED_CONTENT_TYPE = "application/cloudevents"
 
 Unwrapped = Document | Unreadable | None
@@ -32,11 +32,7 @@ def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
     """Unwrap CloudEvents 1.0, in binary mode (attributes in Kafka headers) or structured mode (event under `data`)."""
     headers = message.get(HEADERS)
     if isinstance(headers, dict) and _is_binary_mode(message, headers):
-        attributes = {
-            name.removeprefix(_ATTRIBUTE_PREFIX): text
-            for name, text in headers.items()
-            if name.startswith(_ATTRIBUTE_PREFIX)
-        }
+        attributes = header_attributes(headers)
         event: Document | Unreadable = message
     elif "specversion" in message:
         attributes, event = message, _structured_data(message)
@@ -55,7 +51,7 @@ def _is_binary_mode(message: Document, headers: Document) -> bool:
 
     The content type decides where there is one, since a structured event may repeat its attributes in headers.
     """
-    if f"{_ATTRIBUTE_PREFIX}specversion" not in headers:
+    if f"{ATTRIBUTE_PREFIX}specversion" not in headers:
         return False
     for name, value in headers.items():
         if value and str(name).lower() == "content-type":
@@ -99,6 +95,22 @@ def is_placeholder(value: Any, defaults: Document) -> bool:
     Where a delete carries only the row's primary key, Debezium fills a NOT NULL timestamp column with the epoch.
     """
     return bool(defaults.get("retract")) and (value == 0 or str(value).startswith("1970-01-01"))
+
+
+def message_at(records: Records, index: int) -> Document | None:
+    """Return a record with its headers, or None if it is no JSON object."""
+    payload = records.payloads[index]
+    message = read_json(payload) if isinstance(payload, bytes) else payload
+    if not isinstance(message, dict):
+        return None
+    return message | {HEADERS: records.envelope(index)[1]} if records.envelope else message
+
+
+def header_attributes(headers: Mapping[str, Any]) -> Document:
+    """Return the attributes that a CloudEvent in binary mode has in its Kafka headers."""
+    return {
+        name.removeprefix(ATTRIBUTE_PREFIX): text for name, text in headers.items() if name.startswith(ATTRIBUTE_PREFIX)
+    }
 
 
 def with_reserved_keys(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:

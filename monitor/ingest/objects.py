@@ -1,6 +1,6 @@
 """Defines `Objects`, a batch of parsed JSON objects that is read a key at a time, and implements it for dicts.
 
-The router and `fields.Columns` see events only through this interface. `structs.Structs` is the other implementation.
+The router and `columns.Columns` see events only through this interface. `structs.Structs` is the other implementation.
 Both give exactly the values that were sent, so the rules for a value do not depend on how its message was parsed.
 """
 

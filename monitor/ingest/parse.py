@@ -2,7 +2,7 @@
 
 The same value arrives in many forms, because it may come from JSON, a CSV cell, Parquet, Avro or Protobuf. Each parser
 here accepts all of those forms. It returns None for a missing value, and raises a ValueError that says what is wrong
-with a bad one. `fields.Columns` applies the parsers to whole columns.
+with a bad one. `columns.Columns` applies the parsers to whole columns.
 """
 
 import ast

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from monitor.config.model import ModelSettings
 from monitor.ingest.adapters import MAX_SHARED_SIZE, shared_size, unpack
 from monitor.ingest.batch import Records
-from monitor.ingest.envelopes import HEADERS
+from monitor.ingest.envelopes import message_at
 from monitor.ingest.fields import FieldMapping
-from monitor.ingest.json import read_json
 
 MAX_SHARED_IN_REQUEST = 4 * MAX_SHARED_SIZE
 
@@ -53,10 +52,8 @@ def cut_into_parts(
 
 def _measure(records: Records, index: int, mappings: Iterable[FieldMapping]) -> tuple[int, int]:
     """Return the number of events in a record, and how much of the rest of the message they read in all."""
-    message = read_json(payload) if isinstance(payload := records.payloads[index], bytes) else payload
     count, shared = 1, 0
-    if isinstance(message, dict):
-        message = message | {HEADERS: records.envelope(index)[1]} if records.envelope else message
+    if (message := message_at(records, index)) is not None:
         for mapping in mappings:
             # A message that makes its adapter raise is the decoder's to reject and to log.
             with suppress(Exception):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from monitor.config.source import EACH, steps
@@ -61,6 +62,12 @@ def value_at(document: Any, path: str, absent: object) -> Any:
     if path.startswith(IN_MESSAGE):
         return value_at(document.get(MESSAGE), path.removeprefix(IN_MESSAGE), absent)
     return document[path] if path in document else follow_each(document, steps(path), absent)
+
+
+def leading_keys(route: tuple[str | int, ...]) -> tuple[str, ...]:
+    """Return the steps of a route up to the first that enters a list. The first step is always a key."""
+    later = takewhile(lambda step: isinstance(step, str) and step != EACH, route[1:])
+    return tuple(map(str, (route[0], *later)))
 
 
 def follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:

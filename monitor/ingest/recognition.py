@@ -4,10 +4,9 @@ from contextlib import suppress
 
 from monitor.config.source import Format
 from monitor.ingest.batch import Document, Kind, Records
-from monitor.ingest.envelopes import HEADERS, UNWRAPPERS
-from monitor.ingest.json import read_json
-from monitor.ingest.kserve_events import read_event
-from monitor.ingest.sagemaker import CAPTURE, GROUND_TRUTH
+from monitor.ingest.envelopes import UNWRAPPERS, message_at
+from monitor.ingest.kserve.events import read_event
+from monitor.ingest.sagemaker.adapter import CAPTURE, GROUND_TRUTH
 
 UNREAD_REASONS = ("missing_id", "missing_output", "missing_label")
 """A message that is read in the wrong format lacks its fields, and so is rejected for one of these reasons."""
@@ -22,15 +21,6 @@ def format_of(message: Document, kind: Kind) -> Format:
             read_event(message)
             return "kserve"
     return next((name for name, unwrap in UNWRAPPERS.items() if isinstance(unwrap(message, kind), dict)), "plain")
-
-
-def message_at(records: Records, index: int) -> Document | None:
-    """Return a record with its headers, or None if it is no JSON object."""
-    payload = records.payloads[index]
-    message = read_json(payload) if isinstance(payload, bytes) else payload
-    if not isinstance(message, dict):
-        return None
-    return message | {HEADERS: records.envelope(index)[1]} if records.envelope else message
 
 
 def format_advice(records: Records, index: int, kind: Kind, configured: Format) -> str:

@@ -7,7 +7,7 @@ A message that holds several events is a *call*. Each of its rows is routed alon
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
@@ -16,20 +16,14 @@ import numpy as np
 
 from monitor.config.model import ModelSettings
 from monitor.config.source import Format
-from monitor.config.spelling import MISSING_WORDS
-from monitor.core.arrays import Bools, Ints, stable_order
-from monitor.ingest import parse
-from monitor.ingest.adapters import unpack_all
+from monitor.core.arrays import Ints
 from monitor.ingest.batch import KINDS, Document, Kind, Records, Share, Unreadable
-from monitor.ingest.calls import MAX_ROWS, ROW
-from monitor.ingest.fields import Columns, FieldMapping
-from monitor.ingest.objects import Dicts, Parsed
+from monitor.ingest.columns import Columns
+from monitor.ingest.fields import FieldMapping
+from monitor.ingest.objects import Parsed
 from monitor.ingest.outputs import with_named_outputs
-from monitor.ingest.paths import is_shared
+from monitor.ingest.selection import ANY_MODEL, RowsByValue, Selector, model_names, row_keys, rows_left_over
 from monitor.ingest.structs import Wanted, wanted_keys
-
-_ANY_MODEL = object()
-"""Stands for a record's model name, or its value at a filter's path, if no model turns the record down for it."""
 
 
 @dataclass
@@ -114,13 +108,13 @@ class EventRouter:
         self._models = models
         self._known_names = models.keys() | removed.keys()
         self._accepted_names = {
-            name: [name, "", _ANY_MODEL, *(other for other, beside in removed.items() if name not in beside)]
+            name: [name, "", ANY_MODEL, *(other for other, beside in removed.items() if name not in beside)]
             for name in models
         }
         self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
         self._readers: dict[tuple[str | None, Kind | None, Format | None], Readers] = {}
 
-    def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
+    def models_reading(self, records: Records) -> Iterator[tuple[str, Kind]]:
         """Yield each model that reads the records' source, with the kind of event that it expects there."""
         for (name, kind), mapping in self.mappings.items():
             if records.format not in (None, mapping.source.format):
@@ -133,7 +127,7 @@ class EventRouter:
         """Return the readers of the records' source. They are worked out once for each source."""
         if (source := (records.topic, records.kind, records.format)) not in self._readers:
             selecting, plain, routes = [], {}, set[tuple[str, ...]]([("model",)])
-            for name, kind in self.readers(records):
+            for name, kind in self.models_reading(records):
                 mapping = self.mappings[name, kind]
                 routes |= mapping.routes()
                 if mapping.source.where or not mapping.source.is_plain or records.topic in mapping.source.topics:
@@ -149,12 +143,12 @@ class EventRouter:
         readers, routed = self.readers_of(records), Routed()
         is_selected, is_skipped, is_taken_whole, is_split = np.zeros((4, len(records.payloads)), bool)
         # Models that find the event and its model's name in the same way share the work of selecting.
-        selectors: dict[Hashable, _Selector] = {}
-        last_reader: dict[_Selector, tuple[str, Kind]] = {}
+        selectors: dict[Hashable, Selector] = {}
+        last_reader: dict[Selector, tuple[str, Kind]] = {}
         for name, mapping in readers.selecting:
             way = mapping.kind, mapping.source.layout, mapping.paths("model"), mapping.shared_paths
             if way not in selectors:
-                selectors[way] = _Selector(parsed, mapping, self._known_names)
+                selectors[way] = Selector(parsed, mapping, self._known_names)
             selector = selectors[way]
             last_reader.pop(selector, None)
             last_reader[selector] = name, mapping.kind
@@ -188,7 +182,7 @@ class EventRouter:
                 else:
                     routed.unknown[index] = name
         if splitting := [selector for selector in selectors.values() if len(selector.split)]:
-            routed.filtered_rows, routed.unknown_rows = _rows_left_over(splitting, is_taken_whole)
+            routed.filtered_rows, routed.unknown_rows = rows_left_over(splitting, is_taken_whole)
             routed.skipped += len(routed.filtered_rows)
         return routed
 
@@ -207,147 +201,14 @@ class EventRouter:
             if share.models is None or name in share.models:
                 own.append((name, source, events))
             elif source.has_rows:
-                others.setdefault((source.format, source.each), []).append(_row_keys(events))
+                others.setdefault((source.format, source.each), []).append(row_keys(events))
         for name, source, events in own:
             if not source.has_rows:
                 yield name, events.indexes
                 continue
-            keys, taken = _row_keys(events), others.setdefault((source.format, source.each), [])
+            keys, taken = row_keys(events), others.setdefault((source.format, source.each), [])
             yield name, events.indexes[~np.isin(keys, np.concatenate([keys[:0], *taken]))]
             taken.append(keys)
-
-
-class _RowsByValue:
-    """Finds the rows of a column that have some values, in time that depends only on how many rows that is."""
-
-    def __init__(self, column: Sequence[Hashable]) -> None:
-        self.codes = {value: code for code, value in enumerate(dict.fromkeys(column))}
-        """The distinct values in order of their first rows, each with its number."""
-        self._column = np.fromiter(map(self.codes.__getitem__, column), np.int64, len(column))
-        self._order = stable_order(self._column)
-        self._edges = [0, *np.bincount(self._column).cumsum().tolist()]
-
-    def count(self, values: Iterable[Hashable]) -> int:
-        return sum(self._edges[code + 1] - self._edges[code] for code in self._codes_of(values))
-
-    def rows(self, values: Iterable[Hashable]) -> Ints:
-        """Return the rows that have one of the values, in ascending order."""
-        parts = [self._order[self._edges[code] : self._edges[code + 1]] for code in self._codes_of(values)]
-        return parts[0] if len(parts) == 1 else np.sort(np.concatenate([self._order[:0], *parts]))
-
-    def among(self, rows: Ints, values: Iterable[Hashable]) -> Ints:
-        """Return those of the `rows` that have one of the values."""
-        is_wanted = np.zeros(len(self.codes), bool)
-        is_wanted[list(self._codes_of(values))] = True
-        chosen: Ints = rows[is_wanted[self._column[rows]]]
-        return chosen
-
-    def _codes_of(self, values: Iterable[Hashable]) -> set[int]:
-        return {self.codes[value] for value in values if value in self.codes}
-
-
-class _Selector:
-    """Selects the events of the models that share a kind of event, a layout of messages and a path for `model`."""
-
-    def __init__(self, parsed: Parsed, mapping: FieldMapping, models: Set[str]) -> None:
-        contents, self.source = unpack_all(parsed, mapping), mapping.source
-        self.events, self.bad_envelopes = contents.events, contents.bad_envelopes
-        self._empty = np.array(contents.empty, np.int64)
-        self._columns = Columns(self.events.objects, mapping)
-        self.names = _model_names(self._columns)
-        self._by_name = _RowsByValue([name if name in models or not name else _ANY_MODEL for name in self.names])
-        self._by_path: dict[str, _RowsByValue] = {}
-        self.is_taken = np.zeros(len(self.names), bool)
-        self.is_row = np.zeros(len(self.names), bool)
-        """Marks the events that are rows of a call. The others are whole messages, or stand for bad envelopes."""
-        if self.source.has_rows:
-            self.is_row = ~np.isin(self.events.indexes, list(self.bad_envelopes))
-        self.meant_for: dict[int, str] = {}
-        """The bad envelopes that pass a model's filter, each with that model."""
-
-    @property
-    def has_filter(self) -> bool:
-        return bool(self._by_path)
-
-    @property
-    def split(self) -> Ints:
-        """The index of each row's record."""
-        indexes: Ints = self.events.indexes[self.is_row]
-        return indexes
-
-    def select(self, model: str, names: list[Hashable], mapping: FieldMapping) -> Ints:
-        """Return the rows of `events` that pass a model's filter and give one of the model names that it accepts."""
-        conditions: list[tuple[_RowsByValue, list[Hashable]]] = [(self._by_name, names)]
-        conditions += [(self._at(path), [*allowed, _ANY_MODEL]) for path, allowed in mapping.where.items()]
-        (narrowest, values), *others = sorted(conditions, key=lambda each: each[0].count(each[1]))
-        rows = narrowest.rows(values)
-        for column, values in others:
-            rows = column.among(rows, values)
-        if self.source.has_rows:
-            self.meant_for |= dict.fromkeys(self.events.indexes[rows[~self.is_row[rows]]].tolist(), model)
-            rows = rows[self.is_row[rows]]
-            self.is_taken[rows] = True
-        return rows
-
-    @property
-    def skipped_unless_selected(self) -> Ints:
-        """The indexes of the records that hold no event and, if any of the models has a filter, of all events."""
-        if not self.has_filter:
-            return self._empty
-        indexes = self.events.indexes
-        unwanted = indexes[~np.isin(indexes, list(self.meant_for))] if self.meant_for else indexes
-        return np.concatenate([self._empty, unwanted])
-
-    def _at(self, path: str) -> _RowsByValue:
-        """A deleted database row passes a filter if it has no value there: a delete may carry only the primary key.
-
-        So does an unreadable row of a call, whose own values are not known.
-        """
-        if path not in self._by_path:
-            columns = self._columns
-            column: list[Hashable] = [*columns.normalized(path)]
-            if any(deleted := columns.with_defaults("retract", [None] * len(columns))):
-                for row, (value, is_deleted) in enumerate(zip(columns.at_path(path), deleted, strict=True)):
-                    if is_deleted and value in (None, ""):
-                        column[row] = _ANY_MODEL
-            if columns.unreadable and not is_shared(path):
-                for row in columns.unreadable:
-                    column[row] = _ANY_MODEL
-            self._by_path[path] = _RowsByValue(column)
-        return self._by_path[path]
-
-
-def _row_keys(events: Parsed) -> Ints:
-    """Return a number for each row of some calls, which is the same for all models that split the calls alike."""
-    rows = np.array([row or 0 for row in events.objects.values(ROW, None)], np.int64)
-    return events.indexes * MAX_ROWS + rows
-
-
-def _rows_left_over(
-    selectors: list[_Selector], is_taken_whole: Bools
-) -> tuple[list[int], list[tuple[int, str, Document]]]:
-    """Return the rows that no model took, as `Routed.filtered_rows` and `Routed.unknown_rows`.
-
-    A row counts once, however many models have turned it down. It does not count if a model took its whole message.
-    """
-    filtered, unknown = list[int](), list[tuple[int, str, Document]]()
-    by_list: dict[Hashable, list[_Selector]] = {}
-    for selector in sorted(selectors, key=lambda selector: not selector.has_filter):
-        by_list.setdefault((selector.source.format, selector.source.each), []).append(selector)
-    for alike in by_list.values():
-        if all(selector.is_taken.all() for selector in alike):
-            continue
-        keys = [_row_keys(selector.events) for selector in alike]
-        counted = np.concatenate([own[selector.is_taken] for selector, own in zip(alike, keys, strict=True)])
-        for selector, own in zip(alike, keys, strict=True):
-            indexes, documents = selector.events.indexes, cast(Dicts, selector.events.objects).documents
-            rows = np.flatnonzero(selector.is_row & ~is_taken_whole[indexes] & ~np.isin(own, counted))
-            counted = np.concatenate([counted, own[rows]])
-            if selector.has_filter:
-                filtered += indexes[rows].tolist()
-            else:
-                unknown += [(int(indexes[row]), selector.names[row], documents[row]) for row in rows.tolist()]
-    return filtered, unknown
 
 
 def _group_by_model(parsed: Parsed, models: Mapping[str, FieldMapping], kind: Kind) -> list[tuple[str, Ints]]:
@@ -359,26 +220,11 @@ def _group_by_model(parsed: Parsed, models: Mapping[str, FieldMapping], kind: Ki
         return []
     mappings = list(models.values()) or [FieldMapping(ModelSettings(), kind)]
     distinct = {mapping.paths("model"): mapping for mapping in mappings}.values()
-    names, *other_fields = (_model_names(Columns(parsed.objects, mapping)) for mapping in distinct)
+    names, *other_fields = (model_names(Columns(parsed.objects, mapping)) for mapping in distinct)
     for others in other_fields:
         names = [name if name in models or not other else other for name, other in zip(names, others, strict=True)]
     default = next(iter(models)) if len(models) == 1 else ""
     if names.count(names[0]) == len(names):
         return [(names[0] or default, np.arange(len(names)))]
-    by_name = _RowsByValue([name or default for name in names] if default else names)
+    by_name = RowsByValue([name or default for name in names] if default else names)
     return [(cast(str, name), by_name.rows([name])) for name in by_name.codes]
-
-
-def _model_names(columns: Columns) -> list[str]:
-    """Return the model name that each event gives, or an empty name."""
-    if columns.is_absent_from_batch("model"):
-        return [""] * len(columns)
-    values = columns.raw("model")
-    return [value if type(value) is str and value not in MISSING_WORDS else _as_name(value) for value in values]
-
-
-def _as_name(value: object) -> str:
-    try:
-        return "" if value is None else parse.name(value) or ""
-    except ValueError:
-        return parse.short_repr(value)

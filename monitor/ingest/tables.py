@@ -4,9 +4,7 @@ A bad id, timestamp, output or label rejects its event. A bad feature or segment
 reason to lose the prediction.
 """
 
-import math
 from collections import Counter
-from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -14,25 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.config.source import Filter
-from monitor.config.spelling import CROSS, MISSING, OTHER, crossed_value
-from monitor.core.arrays import Array, Bools, Floats, Ints
+from monitor.core.arrays import Array, Bools, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.calls import row_id
+from monitor.ingest.columns import Columns
 from monitor.ingest.cut_lists import WARNINGS, find_cut_lists
-from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, Columns
+from monitor.ingest.features import UNREADABLE, read_categories, read_numeric_features, read_segment
+from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS
 from monitor.ingest.paths import is_shared
 from monitor.ingest.presence import Presence, blanked
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
-from monitor.ingest.usual import NUMBER_TYPES, set_aside
 from monitor.ingest.vectors import read_vectors
 
-UNREADABLE = np.inf
-"""Marks a numeric feature's value that is not a number. A missing value is NaN."""
 ID_SEPARATOR = "\x1f"
 """Joins the parts of a composite id, so that (1, 23) and (12, 3) stay different."""
 _DEFAULT_VERSION = pa.scalar(DEFAULT_VERSION, pa.string())
@@ -157,21 +152,21 @@ class ModelDecoder:
         if settings.labels.possible_where:
             table["unlabellable"] = ~_matches(columns, settings.labels.possible_where)
         for index, name in enumerate(settings.segments):
-            table[f"segment_{index}"] = _read_segment(columns, name)
+            table[f"segment_{index}"] = read_segment(columns, name)
         numeric = [name for name, kind in settings.features.items() if kind == "numeric"]
-        numbers = _read_numeric_features(columns, numeric).reshape(len(numeric), len(columns))
+        numbers = read_numeric_features(columns, numeric).reshape(len(numeric), len(columns))
         for index, (name, kind) in enumerate(settings.features.items()):
             if kind == "numeric":
                 table[f"feature_{index}"] = numbers[numeric.index(name)]
             elif kind == "embedding":
                 table[f"feature_{index}"] = read_vectors(columns.raw(name, INPUT_PARENTS))
             else:
-                table[f"feature_{index}"] = _read_categories(columns, name)
+                table[f"feature_{index}"] = read_categories(columns, name)
         warnings = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
         if columns.has_protobuf:
             warnings |= plain_field_warnings(columns, settings.weight)
         if settings.covariate_fields:
-            covariates = _read_numeric_features(columns, [*settings.covariate_fields])
+            covariates = read_numeric_features(columns, [*settings.covariate_fields])
             warnings["unreadable_covariates"] = np.any(covariates == UNREADABLE, axis=0)
             for index, values in enumerate(covariates):
                 table[f"covariate_{index}"] = np.where(values == UNREADABLE, np.nan, values)
@@ -302,62 +297,3 @@ def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: 
         "inline": np.full(len(row), inline),
     }
     return pa.table({name: column[row] for name, column in by_event.items()} | own)
-
-
-def _read_categories(columns: Columns, name: str) -> pa.Array:
-    texts = pa.array(columns.read(name, parse.category, INPUT_PARENTS), pa.string())
-    return texts.fill_null(MISSING) if texts.null_count else texts
-
-
-def _read_segment(columns: Columns, name: str) -> pa.Array:
-    """Read a segment.
-
-    A name such as country/device crosses the fields country and device. If an event has a field with the whole name,
-    that field is read instead.
-    """
-    own = _read_categories(columns, name)
-    if CROSS not in name or columns.mapping.is_remapped(name):
-        return own
-    rows = list(zip(*(_read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
-    joined = {parts: crossed_value(parts) for parts in set(rows)}
-    joined = {parts: text if len(text) <= parse.MAX_NAME_LENGTH else OTHER for parts, text in joined.items()}
-    crossed = pa.array(map(joined.__getitem__, rows), pa.string())
-    return pc.if_else(pa.array(columns.has(name, INPUT_PARENTS), pa.bool_()), own, crossed)
-
-
-def _read_numeric_features(columns: Columns, names: list[str]) -> Floats:
-    """Return a matrix with a row for each feature. The fast path needs every feature as a number in every event."""
-    with suppress(KeyError, ValueError, TypeError, OverflowError):
-        numbers = _clip_features(
-            np.fromiter(columns.interleaved(names, INPUT_PARENTS), np.float64, len(columns) * len(names))
-        )
-        return numbers.reshape(len(columns), len(names)).T.copy()
-    return np.array([_feature_column(columns.raw(name, INPUT_PARENTS)) for name in names])
-
-
-def _feature_column(values: list[Any]) -> Floats:
-    with suppress(ValueError, TypeError, OverflowError):
-        return _clip_features(np.fromiter(values, np.float64, len(values)))
-    usual, odd_rows = set_aside(values, NUMBER_TYPES)
-    try:
-        numbers = _clip_features(np.fromiter(usual, np.float64, len(usual)))
-    except OverflowError:
-        numbers, odd_rows = np.empty(len(values)), list(range(len(values)))
-    numbers[odd_rows] = np.array([_feature_value(values[row]) for row in odd_rows], np.float64)
-    return numbers
-
-
-def _clip_features(numbers: Floats) -> Floats:
-    """Treat infinities as missing, and clip other values to the range that can be aggregated, in place."""
-    numbers[np.isinf(numbers)] = np.nan
-    return numbers.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=numbers)
-
-
-def _feature_value(value: Any) -> float | None:
-    with suppress(ValueError, TypeError, OverflowError):
-        number = float(value)
-        return None if math.isinf(number) else min(max(number, -MAX_MAGNITUDE), MAX_MAGNITUDE)
-    try:
-        return None if value is None else parse.number(value)
-    except ValueError:
-        return UNREADABLE

@@ -19,7 +19,8 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
 from monitor.ingest.batch import LABEL, NOTHING, RETRACT, WEIGHT, item_field_id, value_field_id
-from monitor.ingest.fields import VALUE_PARENTS, Columns
+from monitor.ingest.columns import Columns
+from monitor.ingest.fields import VALUE_PARENTS
 from monitor.tasks.quantiles import level_of, quantile_name
 
 MAX_GRADES = 100_000

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Array, Bools, Floats, Ints
-from monitor.ingest.tables import UNREADABLE
+from monitor.ingest.features import UNREADABLE
 from monitor.join.codebook import Codebook
 from monitor.join.outcomes import EffectiveOutcomes
 from monitor.join.records import own_weights

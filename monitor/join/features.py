@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
-from monitor.ingest.tables import UNREADABLE
+from monitor.ingest.features import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
 from monitor.stats.projection import Projection
 

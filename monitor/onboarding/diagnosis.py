@@ -20,11 +20,12 @@ from monitor.core.arrays import Array, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse
 from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Events, Kind, Records, Reject
+from monitor.ingest.columns import Columns
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.envelopes import message_at
+from monitor.ingest.fields import FieldMapping
+from monitor.ingest.kserve.sorted_pairing import SortedPairing
 from monitor.ingest.objects import Dicts
-from monitor.ingest.recognition import message_at
-from monitor.ingest.sorted_pairing import SortedPairing
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
 from monitor.onboarding.profile import profile
@@ -120,7 +121,7 @@ class Diagnosis:
                 documents[name, kind] += cast(Dicts, routed.objects).documents
         self.samples: dict[tuple[str, Kind], DecodedSample] = {}
         for name, kind in product(models, KINDS):
-            own_sources = [records for records in sources if (name, kind) in decoder.router.readers(records)]
+            own_sources = [records for records in sources if (name, kind) in decoder.router.models_reading(records)]
             self.samples[name, kind] = DecodedSample(
                 Columns(Dicts(documents[name, kind]), FieldMapping(models[name], kind)),
                 [reject for reject in self.batch.rejects if (reject.model, reject.kind) == (name, kind)],

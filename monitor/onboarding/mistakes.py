@@ -13,8 +13,9 @@ from monitor.config.spelling import lookalike_notes
 from monitor.core.times import DAY, iso
 from monitor.ingest import cut_lists, parse, timestamps
 from monitor.ingest.batch import KINDS, Document, Kind
+from monitor.ingest.columns import Columns
 from monitor.ingest.envelopes import DEFAULTS
-from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.fields import FieldMapping
 from monitor.ingest.objects import Dicts
 from monitor.ingest.tables import plain_field_warnings
 from monitor.onboarding.diagnosis import (

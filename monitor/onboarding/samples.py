@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -70,10 +70,7 @@ def read_files(
         source, remaining = Files(own, headers), float(SAMPLE_SIZE)
         for records in source.read():
             size = events_per_message(records)
-            count = math.ceil(remaining / size)
-            sample.sources.append(
-                replace(records, payloads=records.payloads[:count], positions=records.positions[:count])
-            )
+            sample.sources.append(records.slice(0, math.ceil(remaining / size)))
             if (remaining := remaining - size * len(records.payloads)) <= 0:
                 sample.cut.add(own[0][1])
                 break

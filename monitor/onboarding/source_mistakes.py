@@ -9,7 +9,7 @@ from monitor.config.source import ONE_EVENT_FORMATS
 from monitor.ingest import parse
 from monitor.ingest.adapters import unpack_all
 from monitor.ingest.batch import Kind
-from monitor.ingest.fields import Columns
+from monitor.ingest.columns import Columns
 from monitor.ingest.objects import Dicts, Parsed
 from monitor.ingest.recognition import UNREAD_REASONS
 from monitor.onboarding.diagnosis import DecodedSample

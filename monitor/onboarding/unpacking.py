@@ -13,12 +13,14 @@ import numpy as np
 
 from monitor.config.model import MAX_FEATURES, ModelSettings
 from monitor.config.source import KSERVE_COMPONENT, ONE_EVENT_FORMATS, Source
-from monitor.ingest import kserve, parse
+from monitor.ingest import parse
 from monitor.ingest.adapters import unpack_all
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, MESSAGE, PROBLEM, row_id
+from monitor.ingest.columns import Columns
 from monitor.ingest.envelopes import ENVELOPE, PATH
-from monitor.ingest.fields import INHERITED_FIELDS, Columns, FieldMapping
+from monitor.ingest.fields import INHERITED_FIELDS, FieldMapping
+from monitor.ingest.kserve import adapter as kserve
 from monitor.ingest.objects import Dicts, Parsed
 from monitor.ingest.tables import read_ids
 from monitor.onboarding.embeddings import EMBEDDING_WORDS

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.core.times import format_duration
-from monitor.ingest.halves import MAX_WAITING, MAX_WAITING_BYTES
+from monitor.ingest.kserve.halves import MAX_WAITING, MAX_WAITING_BYTES
 from monitor.join.dictionary import Status
 from monitor.join.metric_inputs import TEXT_BYTES
 from monitor.join.records import MAX_VERSIONS

@@ -22,8 +22,9 @@ from monitor.config.spelling import CROSS, MISSING, canonical_text, crossed_part
 from monitor.core.errors import UserError
 from monitor.ingest import parse
 from monitor.ingest.batch import Events, HoldOut, Records, References, Reject, fold_names
+from monitor.ingest.columns import Columns
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.fields import FieldMapping
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
 from monitor.ingest.objects import as_dicts

@@ -19,10 +19,10 @@ from monitor.core.times import MAX_TIME
 from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import NO_TIME
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.halves import Changes, HalfCounts, HalfMessage, Halves, Trace
 from monitor.ingest.json import read_json
-from monitor.ingest.kserve_events import read_event
-from monitor.ingest.pairing import Pairing, Piece, read_message
+from monitor.ingest.kserve.events import read_event
+from monitor.ingest.kserve.halves import Changes, HalfCounts, HalfMessage, Halves, Trace
+from monitor.ingest.kserve.pairing import Pairing, Piece, read_message
 from monitor.store.database import Database
 from monitor.store.halves import HalfBlocks
 from monitor.store.journal import Journal

@@ -17,10 +17,10 @@ from monitor.core.times import DAY, HOUR, MIN_TIME, WallClock
 from monitor.engine.counts import Counts
 from monitor.ingest.batch import WHOLE, Batch, Records, Share
 from monitor.ingest.decoder import keyed_topics, reads_calls
-from monitor.ingest.halves import RESPONSE_WAIT
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint, Topics
 from monitor.ingest.kafka.reader import Reader
 from monitor.ingest.kafka.watermarks import MAX_AHEAD
+from monitor.ingest.kserve.halves import RESPONSE_WAIT
 from monitor.runtime.daemon.bookmarks import load_bookmarks, max_catch_up, topics_of
 from monitor.runtime.daemon.catch_up import CatchUp, Progress
 from monitor.runtime.daemon.checkpoints import CheckpointStore, Losses

@@ -18,7 +18,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import NO_TIME, Batch, Records
 from monitor.ingest.kafka.reader import Reader
-from monitor.ingest.pairing import Piece
+from monitor.ingest.kserve.pairing import Piece
 from monitor.join.delta import JoinDelta
 from monitor.runtime.daemon.catch_up import Progress
 from monitor.runtime.daemon.checkpoints import Losses

@@ -30,8 +30,8 @@ from monitor.ingest.files.exported import (
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.location import DataFile
 from monitor.ingest.files.reader import Files
-from monitor.ingest.pairing import decode_pieces
-from monitor.ingest.sorted_pairing import SortedPairing
+from monitor.ingest.kserve.pairing import decode_pieces
+from monitor.ingest.kserve.sorted_pairing import SortedPairing
 from monitor.ingest.task_fields import MAX_WEIGHT
 
 

@@ -11,7 +11,7 @@ import pytest
 from monitor.core import times
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, iso
 from monitor.engine.pipeline import ModelPipeline
-from monitor.ingest.halves import REQUEST_WAIT, RESPONSE_WAIT
+from monitor.ingest.kserve.halves import REQUEST_WAIT, RESPONSE_WAIT
 from monitor.store.database import Database, back_up
 from monitor.store.halves import HalfBlocks
 from tests.calls import (
@@ -123,7 +123,7 @@ def test_lone_halves_leave_on_the_models_clock_and_are_counted(clock, start_insi
 
 
 def test_outcomes_outlast_a_release_that_takes_many_steps(clock, start_inside, monkeypatch):
-    monkeypatch.setattr("monitor.ingest.halves.RELEASE_BYTES", 1)
+    monkeypatch.setattr("monitor.ingest.kserve.halves.RELEASE_BYTES", 1)
     daemon = start_inside({"models": {"m": KSERVE | {"labels": {"wait": "2m", "grace": "1m", "mature_after": "0"}}}})
     calls = make_calls(8, times.now() - 10 * SECOND)
     daemon.predict([call.response for call in calls])
@@ -231,7 +231,7 @@ def test_a_backup_has_the_waiting_halves(start_inside, tmp_path):
 
 
 def test_past_the_limit_the_oldest_halves_leave_and_the_report_says_so(start_inside, monkeypatch):
-    monkeypatch.setattr("monitor.ingest.halves.MAX_WAITING", 5)
+    monkeypatch.setattr("monitor.ingest.kserve.halves.MAX_WAITING", 5)
     daemon = start_inside({"models": {"m": KSERVE}})
     calls = make_calls(30, times.now() - MINUTE - RESPONSE_WAIT)
     daemon.predict([call.request for call in calls[:10]])

@@ -9,8 +9,8 @@ from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, iso
 from monitor.ingest.batch import Records
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.kserve import REQUEST
-from monitor.ingest.pairing import Pairing
+from monitor.ingest.kserve.adapter import REQUEST
+from monitor.ingest.kserve.pairing import Pairing
 from tests.driver import START, Driver, alike, column
 from tests.running import command
 from tests.unit.ingest.kserve_logger import RECORDED, headers, record, recorded, structured, tensor

@@ -20,8 +20,8 @@ def write(path, events):
 
 def test_a_replay_of_halves_gives_the_report_of_plain_events(tmp_path, monkeypatch):
     # Each file has far more halves than may wait at once.
-    monkeypatch.setattr("monitor.ingest.halves.MAX_WAITING", 20)
-    monkeypatch.setattr("monitor.ingest.sorted_pairing.BATCH_HALVES", 250)
+    monkeypatch.setattr("monitor.ingest.kserve.halves.MAX_WAITING", 20)
+    monkeypatch.setattr("monitor.ingest.kserve.sorted_pairing.BATCH_HALVES", 250)
     calls, rng = make_calls(600, START, MINUTE // 2), random.Random(2)
     alone, failed = {*rng.sample(calls[:-1], 9), calls[-1]}, make_calls(7, START, seed=1, prefix="failed")
     repeated = rng.sample([call for call in calls if call not in alone], 20)

@@ -18,8 +18,8 @@ from monitor.core.errors import UserError
 from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND, iso
 from monitor.ingest.batch import WHOLE, Records, Share
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.halves import REQUEST_WAIT, RESPONSE_WAIT
-from monitor.ingest.pairing import Pairing, decode_pieces
+from monitor.ingest.kserve.halves import REQUEST_WAIT, RESPONSE_WAIT
+from monitor.ingest.kserve.pairing import Pairing, decode_pieces
 from monitor.runtime.daemon.halves import DurableHalves
 from monitor.store import schema
 from monitor.store.database import Database
@@ -127,8 +127,8 @@ def test_without_the_format_the_records_are_not_touched():
 
 
 def test_memory_and_the_store_are_bounded_and_a_commit_takes_few_statements(tmp_path, monkeypatch):
-    monkeypatch.setattr("monitor.ingest.halves.MAX_WAITING_BYTES", 50_000)
-    monkeypatch.setattr("monitor.ingest.halves.MAX_REMEMBERED", 100)
+    monkeypatch.setattr("monitor.ingest.kserve.halves.MAX_WAITING_BYTES", 50_000)
+    monkeypatch.setattr("monitor.ingest.kserve.halves.MAX_REMEMBERED", 100)
     monkeypatch.setattr("monitor.store.journal.SMALL_BLOCK_RECORDS", 0)
     calls, statements = make_calls(3000, START), []
     with Database(tmp_path, throwaway=True) as database:

@@ -15,8 +15,8 @@ from monitor.core.times import from_datetime
 from monitor.ingest.batch import Records, Unreadable
 from monitor.ingest.calls import MAX_ROWS
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.kserve import REQUEST, Half, half_of
-from monitor.ingest.kserve_events import as_message
+from monitor.ingest.kserve.adapter import REQUEST, Half, half_of
+from monitor.ingest.kserve.events import as_message
 from tests.unit.ingest.kserve_logger import RECORDED, as_bytes, headers, record, recorded, structured, tensor
 
 FEATURES = {"amount": "numeric", "age": "numeric"}

@@ -9,7 +9,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, SECOND
 from monitor.ingest.calls import MAX_ROWS
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.sagemaker_payloads import MAX_VALUES
+from monitor.ingest.sagemaker.payloads import MAX_VALUES
 from tests.driver import START, Driver, column, records
 from tests.unit.ingest.captures import capture, ground_truth, half
 

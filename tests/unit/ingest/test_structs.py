@@ -10,7 +10,7 @@ import pytest
 from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR
 from monitor.ingest import decoder as decoding
-from monitor.ingest import parse, routing, structs, timestamps
+from monitor.ingest import parse, routing, selection, structs, timestamps
 from monitor.ingest.decoder import Decoder
 from tests.driver import START, column, records
 from tests.unit.ingest.streams import RAW_VALUES, stream
@@ -136,13 +136,15 @@ def test_a_message_is_read_once_however_many_models_share_its_topic(monkeypatch,
         events = [{"specversion": "1.0", "data": event} for event in events]
     parsed = count_calls(monkeypatch, structs, "_decode", lambda payloads, _: len(payloads))
     as_dicts = count_calls(monkeypatch, structs, "read_documents", len)
-    rows_seen = count_calls(monkeypatch, routing, "Columns", lambda objects, _: len(objects))
-    unwrapped = count_calls(monkeypatch, routing, "unpack_all")
+    rows_seen = [
+        count_calls(monkeypatch, each, "Columns", lambda objects, _: len(objects)) for each in (routing, selection)
+    ]
+    unwrapped = count_calls(monkeypatch, selection, "unpack_all")
     batch = decode(models, replace(records("prediction", events, START), topic="all"))
     taken = 1800 if way == "where" else 2000
     expected = {name: [f"id-{at}" for at in range(first, taken, 200)] for first, name in enumerate(names)}
     assert {name: events.predictions["id"].to_pylist() for name, events in batch.events} == expected
     assert (batch.skipped, batch.rejects) == (2000 - taken, [])
     assert sum(parsed) + sum(as_dicts) <= 2000 + 32
-    assert sum(rows_seen) <= 2000 + batch.skipped
+    assert sum(map(sum, rows_seen)) <= 2000 + batch.skipped
     assert len(unwrapped) <= 1

@@ -26,7 +26,7 @@ from monitor.engine.resets import ResetsState
 from monitor.engine.schedule import Clock
 from monitor.engine.stages import ShardJoinStats
 from monitor.experiments.state import ExperimentSetState
-from monitor.ingest.halves import HalfMessage
+from monitor.ingest.kserve.halves import HalfMessage
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState

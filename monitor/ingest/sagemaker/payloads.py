@@ -2,7 +2,7 @@
 
 A payload is text inside a field: CSV, JSON or JSON Lines, or one of these in Base64. It is whatever the caller sent or
 the container answered, so one line of values may be one row or several. A `Payload` keeps that question open, and
-`sagemaker.py` settles it from the other half of the call. A bad payload raises ValueError.
+`adapter.py` decides from the other half of the call. A bad payload raises ValueError.
 """
 
 import base64

@@ -1,7 +1,7 @@
 """Turns SageMaker's data capture into predictions, and its ground truth into outcomes, for `format: sagemaker`.
 
 A capture is one call, with the caller's input and the container's output. Each row of it becomes an event with the keys
-`input` and `output`, and its named inputs under `features`. `outputs.py` later says which field the output is.
+`input` and `output`, and its named inputs under `features`. `ingest.outputs` later says which field the output is.
 The variant, the endpoint and the time of ground truth are only in the file's path.
 """
 
@@ -17,7 +17,7 @@ from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import OUTPUT, Unpacked, call_events, named_inputs
 from monitor.ingest.envelopes import PATH
 from monitor.ingest.json import excerpt
-from monitor.ingest.sagemaker_payloads import (
+from monitor.ingest.sagemaker.payloads import (
     MAX_VALUES,
     NotTabularError,
     Payload,

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 from monitor.ingest import parse
 from monitor.ingest.batch import Document, Records
-from monitor.ingest.envelopes import HEADERS
+from monitor.ingest.envelopes import ATTRIBUTE_PREFIX, HEADERS, header_attributes
 from monitor.ingest.json import read_json
 
 REQUEST_TYPE, RESPONSE_TYPE = TYPES = (
     "org.kubeflow.serving.inference.request",
     "org.kubeflow.serving.inference.response",
 )
-_PREFIX = "ce_"
 _RECORD_KEYS = {
     "reqtype": "type",
     "id": "id",
@@ -43,7 +42,7 @@ class LoggedEvent(NamedTuple):
 
 def is_logged(headers: Mapping[str, Any]) -> bool:
     """Return whether a message's headers, under their Kafka names, are those of an event of the logger."""
-    return headers.get(f"{_PREFIX}type") in TYPES
+    return headers.get(f"{ATTRIBUTE_PREFIX}type") in TYPES
 
 
 def as_message(body: bytes) -> Document:
@@ -108,9 +107,8 @@ def _own(message: Document) -> Document:
 
 
 def _from_headers(headers: Mapping[str, Any]) -> Document:
-    attributes = {name.removeprefix(_PREFIX): text for name, text in headers.items() if name.startswith(_PREFIX)}
     content_types = (text for name, text in headers.items() if name.lower() == "content-type")
-    return attributes | {"datacontenttype": next(content_types, None)}
+    return header_attributes(headers) | {"datacontenttype": next(content_types, None)}
 
 
 def _from_record(message: Document) -> LoggedEvent:

@@ -15,8 +15,8 @@ from monitor.config.model import ModelSettings
 from monitor.core.times import MAX_TIME
 from monitor.ingest.batch import Batch, Records
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.halves import HalfCounts, HalfMessage
-from monitor.ingest.pairing import Pairing, Piece
+from monitor.ingest.kserve.halves import HalfCounts, HalfMessage
+from monitor.ingest.kserve.pairing import Pairing, Piece
 
 BATCH_HALVES, BATCH_BYTES = 8192, 16 << 20
 """Halves are paired and decoded this many at a time, or fewer if they have this many bytes."""

@@ -24,10 +24,10 @@ from monitor.ingest.adapters import unpack
 from monitor.ingest.batch import NO_TIME, WHOLE, Batch, Document, Kind, Records, Share, Unreadable, text_hash
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.envelopes import ENVELOPE, HEADERS, KEY
-from monitor.ingest.halves import Call, HalfMessage, Halves, response_wait
 from monitor.ingest.json import read_json
-from monitor.ingest.kserve import REQUEST, Half, half_of, without_values
-from monitor.ingest.kserve_events import RESPONSE_TYPE, as_message, is_logged, read_event
+from monitor.ingest.kserve.adapter import REQUEST, Half, half_of, without_values
+from monitor.ingest.kserve.events import RESPONSE_TYPE, as_message, is_logged, read_event
+from monitor.ingest.kserve.halves import Call, HalfMessage, Halves, response_wait
 
 _SENDER = ("namespace", "inferenceservicename", "component", "endpoint")
 """The attributes that say who logged a call. Both halves have them, so they decide which models a half waits for."""

@@ -20,8 +20,8 @@ from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import OUTPUT, Unpacked, call_events, named_inputs
 from monitor.ingest.envelopes import CARRIED
 from monitor.ingest.json import excerpt
-from monitor.ingest.kserve_bodies import Body, input_rows, output_rows, read_body
-from monitor.ingest.kserve_events import LoggedEvent, passed_on, read_event
+from monitor.ingest.kserve.bodies import Body, input_rows, output_rows, read_body
+from monitor.ingest.kserve.events import LoggedEvent, passed_on, read_event
 from monitor.ingest.timestamps import parse_timestamp
 
 REQUEST = "$request"
