@@ -1,6 +1,7 @@
 """Lists the fields of a model's rows that a query can filter or group by, and reads each from `Rows`.
 
-A feature, segment or business value keeps its name against a built-in field, such as `score`.
+A feature, segment or business value keeps its name against a built-in field, such as `score`. If one is named
+`id`, the prediction's own id is the field `$id`.
 """
 
 import math
@@ -93,7 +94,15 @@ def fields_of(settings: ModelSettings) -> dict[str, Field]:
     for name in settings.segments:
         spell, is_numeric = partial(canonical_segment_value, name), settings.features.get(name) == "numeric"
         fields.append(TextField(name, partial(_segment, name), spell, is_numeric=is_numeric, stored=name))
-    return {field.name: field for field in fields if field.name}
+    by_name = {field.name: field for field in fields if field.name}
+    if not isinstance(by_name["id"], IdField):
+        by_name["$id"] = IdField("$id", _has_id, needs_details=True)
+    return by_name
+
+
+def id_field_name(settings: ModelSettings) -> str:
+    """Returns the name under which a filter finds the prediction's own id."""
+    return "id" if isinstance(fields_of(settings)["id"], IdField) else "$id"
 
 
 def class_names(classes: Sequence[str], indexes: Floats) -> pa.DictionaryArray:

@@ -12,7 +12,7 @@ from monitor.export.page.address import Address, is_filterable
 from monitor.export.page.contents import PageContents
 from monitor.export.page.status import IncidentCard, model_statuses
 from monitor.report.schema import AlertReport, DriftReport
-from monitor.rows.fields import fields_of
+from monitor.rows.fields import fields_of, id_field_name
 
 
 def named_incident(contents: PageContents) -> Incident | None:
@@ -101,5 +101,6 @@ def drift_field(contents: PageContents, model: str, name: str, drift: DriftRepor
     return field if found and not found.stored else None
 
 
-def example_link(incident: Incident, example: str) -> str:
-    return Address(incident.id, where=(f"id={example}",)).link()
+def example_link(contents: PageContents, incident: Incident, example: str) -> str:
+    field = id_field_name(contents.settings[incident.model])
+    return Address(incident.id, where=(f"{field}={example}",)).link()
