@@ -16,12 +16,12 @@ from typer.testing import CliRunner
 import monitor
 from monitor.cli.app import create_app
 from monitor.core.times import MINUTE
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import Family, expose
 from monitor.ingest.batch import Batch
 from monitor.simulate.traffic import CONFIGURATION, HISTORY, Traffic
 from tests.driver import START, Driver
 from tests.running import Daemon, parse_series, positives
+from tests.series import report_series
 
 
 def _keys(owner, document, depth=3):

@@ -7,7 +7,7 @@ join. `quality` and `checks` give a model's *figures* as blocks, which must fit 
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from monitor.alerting.alert import NO_MODEL, Alert
+from monitor.alerting.alert import Alert
 from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND
@@ -17,7 +17,7 @@ from monitor.export.prometheus.checks import DRIFT, check_blocks, experiment_blo
 from monitor.export.prometheus.quality import exported_windows, quality_blocks
 from monitor.export.prometheus.series import Detail, Family, Labels, Series, fit_budget
 from monitor.report.build import ModelTimes
-from monitor.report.schema import EventCounts, ModelReport, Report
+from monitor.report.schema import EventCounts, ModelReport
 from monitor.report.summaries import MAX_CONFUSED_PAIRS, MAX_SMALL_MATRIX_CLASSES
 from monitor.windows.view import ModelView
 
@@ -55,24 +55,6 @@ MAX_SCORE_CURVE_SERIES, MAX_ERROR_HISTOGRAM_SERIES = 429, 44
 """The most series in one window for the curves of a model's scores, and for the histograms of its errors."""
 TYPICAL_DRIFT_BINS = 13
 """The bins of a numeric field's drift. A categorical feature may have more."""
-
-
-def report_series(
-    report: Report, views: Mapping[str, ModelView], firing: list[Alert], silenced: Container[str] = ()
-) -> Iterator[Series]:
-    """Yields all the series of a report, which must be of the same moment as the views.
-
-    `silenced` has the ids of the firing alerts that a silence covers.
-    """
-    yield from engine_series(report["events"], [alert for alert in firing if alert.model == NO_MODEL], silenced)
-    for name, model in report["models"].items():
-        view, times = views[name], ModelTimes.from_view(views[name], model)
-        own_alerts = [alert for alert in firing if alert.model == name]
-        state = alert_series(name, own_alerts, silenced) + state_series(name, model, view, times)
-        abridge = is_large_fleet(len(views)) and may_abridge(view.settings, own_alerts)
-        experiments = {key: result for key, result in report["experiments"].items() if result["model"] == name}
-        yield from state
-        yield from figure_series(name, model, experiments, view, times, len(state), abridge)
 
 
 def is_large_fleet(models: int) -> bool:

@@ -11,10 +11,10 @@ from monitor.export.page.contents import replay_contents
 from monitor.export.page.panel import VersionPanel
 from monitor.export.page.render import standalone_page
 from monitor.export.prometheus import history
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.selectors import parse_query
 from monitor.report.history import GridCursor
 from tests.driver import MODEL, START, Driver, alike, printed, records
+from tests.series import report_series
 
 QUIET = ["EstimatedDrop", "PredictionDrift", "LabelDrift", "LabelCoverageDrop", "LateOutcomes", "MetricDecay"]
 BAD = 0.45

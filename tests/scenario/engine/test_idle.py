@@ -9,13 +9,13 @@ import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, WallClock
 from monitor.engine.pipeline import ModelPipeline
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from monitor.report import summary_cache
 from monitor.runtime.daemon import parts, snapshot
 from monitor.runtime.daemon.snapshot import Snapshots
 from tests.driver import START, Driver
 from tests.running import parse_series
+from tests.series import report_series
 
 LABELS = {"wait": "20m", "grace": "7m"}
 SHORT = {"windows": ["5m", "30m"], "baseline": "14m", "labels": LABELS, "features": {"x": "numeric"}}

@@ -13,12 +13,12 @@ from benchmarks import fairness as benchmark
 from monitor import evaluate
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.export.prometheus.report import report_series
 from monitor.report.history import GridCursor, Query, QueryCursor
 from monitor.stats.intervals import proportion
 from monitor.stats.ratios import rate_ratio
 from monitor.tasks.fairness import GROUP_UNITS, RATIOS
 from tests.driver import MODEL, START, Driver, alike, printed
+from tests.series import report_series
 from tests.unit.rows.querying import sliced
 
 SETTINGS = {"task": "binary", "fairness": {"sex": "M"}, "labels": {"wait": "1h"}, "bucket": "15m"}

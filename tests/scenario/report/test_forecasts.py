@@ -12,10 +12,10 @@ from benchmarks.coverage import FORECASTS, estimates
 from monitor.client.client import _encode
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.export.prometheus.report import report_series
 from monitor.runtime.replay.run import replay
 from tests.driver import MODEL, START, Driver, alike, printed
 from tests.scenario.engine.test_quantiles import FORECAST, POINT, assert_equals_oracle, forecasts, oracle
+from tests.series import report_series
 from tests.unit.rows.querying import QUIET, exported, summary
 
 NAMES = ["p10", "p50", "p90"]

@@ -7,8 +7,8 @@ from sklearn import metrics
 from benchmarks.selective_jobs import CLASSIFIER, TOPICS, Cases, Model
 from monitor import evaluate
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.export.prometheus.report import report_series
 from tests.driver import MODEL, START, Driver, printed, values
+from tests.series import report_series
 
 MARKED = {"task": "binary", "labels": {"wait": "1h", "absent": "negative", "possible_where": {"do.it": ["allow", 2]}}}
 FRAUD = Model((0.9, 0.1), 2.5)

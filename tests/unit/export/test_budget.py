@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from monitor.export.prometheus.report import expected_series, report_series
+from monitor.export.prometheus.report import expected_series
 from monitor.export.prometheus.series import PREFIX, expose
 from tests.driver import Driver, printed
 from tests.running import command, parse_series
 from tests.scenario.report.samples import AT_ONCE, DRAW, TASKS, binary, multiclass, report_of, rows, serve
+from tests.series import report_series
 
 UNLIMITED = 10**9
 MANY = [f"c{at}" for at in range(1000)]

@@ -5,11 +5,12 @@ import subprocess
 import pytest
 
 from monitor.core.times import MINUTE
-from monitor.export.prometheus.report import expected_series, report_series
+from monitor.export.prometheus.report import expected_series
 from monitor.export.prometheus.series import expose
 from tests.driver import printed
 from tests.running import parse_series
 from tests.scenario.checks.serving import Served
+from tests.series import report_series
 
 ODD = '"\\\n{é} [red]'
 

@@ -9,10 +9,10 @@ from monitor.core.times import HOUR
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.render import live_page, standalone_page
 from monitor.export.page.status import model_statuses
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from tests.driver import MODEL, START, Driver, printed
 from tests.running import parse_series
+from tests.series import report_series
 from tests.system.page.pages import contents_of
 
 CHARGEBACKS = {"task": "binary", "bucket": "1h", "windows": ["1h", "1d"], "segments": ["country"]}

@@ -19,11 +19,11 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.config.source import steps
 from monitor.core.times import DAY, HOUR
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from monitor.ingest.batch import Records
 from monitor.ingest.decoder import Decoder
 from tests.driver import START, Driver, printed
+from tests.series import report_series
 
 SHARED = {"features": {"x": "numeric", "c": "categorical"}, "segments": ["s"], "values": {"v": {"combine": "sum"}}}
 TASKS = [

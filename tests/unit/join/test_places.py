@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE, iso
-from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from tests.driver import START, Driver, records
 from tests.running import parse_series
 from tests.scenario.experiments.trials import Trial, conversions
+from tests.series import report_series
 
 OTHER = "__other__"
 QUICK = {
