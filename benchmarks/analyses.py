@@ -22,13 +22,13 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.core.times import MINUTE
-from monitor.experiments.aggregator import ArmRows, PairCounter
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.analysis import Design, SequentialTest
 from monitor.experiments.cells import arm_builder, count_metric, unit_groups, version_codes_of_rows
+from monitor.experiments.completeness import ArmMaturity
 from monitor.experiments.covariate_sums import count_covariate, count_products
 from monitor.experiments.estimates import Strata
-from monitor.experiments.experiment import ArmMaturity
+from monitor.experiments.pairs import ArmRows, PairCounter
 from monitor.stats.linearization import Cases
 from monitor.stats.sequential import holm
 from monitor.tasks.values import value_metric

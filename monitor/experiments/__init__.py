@@ -8,12 +8,14 @@ Events pass through these modules:
 
     assignment      tags each prediction with its arm, before the join
     aggregator      turns the join's row changes into cell deltas
+    pairs           counts the cells that compare versions on the same ids
     cells           lays out those cells
     covariate_sums  lays out and reads the cells of the covariates
     buckets         keeps them by time
 
 At each check, `Experiment` runs one interim analysis of all mature data:
 
+    completeness    says up to when every arm's labels are complete
     allocation      splits time into strata in which the arms' shares were steady
     sample_ratio    tests those shares against the planned split
     estimates       estimates one metric in one arm
@@ -21,5 +23,5 @@ At each check, `Experiment` runs one interim analysis of all mature data:
     covariates      removes the part of that variance that a covariate explains
     analysis        tests the differences sequentially, and decides the verdict
 
-`results`, `templates` and `diagnostics` describe an analysis for the report. docs/sequential.md has the formulas.
+`results`, `templates`, `daily` and `diagnostics` describe an analysis for the report. The manual has the formulas.
 """

@@ -27,7 +27,8 @@ from monitor.experiments.cells import (
     version_codes_of_arm,
 )
 from monitor.experiments.contrast import Adjustment
-from monitor.experiments.diagnostics import DailyEffect, diagnose
+from monitor.experiments.daily import DailyEffect
+from monitor.experiments.diagnostics import diagnose
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.experiments.state import ExperimentState, Verdict
 from monitor.experiments.templates import waiting_for

@@ -12,7 +12,7 @@ from monitor.config.settings import Settings
 from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Ints
 from monitor.core.times import DAY, about, format_duration
-from monitor.export.prometheus.report import expected_series
+from monitor.export.prometheus.sizing import expected_series
 from monitor.ingest.batch import HoldOut
 from monitor.ingest.files.reference import read_references
 from monitor.join.records import OUTCOME_FIELD, prediction_size

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from monitor.export.prometheus.report import expected_series
 from monitor.export.prometheus.series import PREFIX, expose
+from monitor.export.prometheus.sizing import expected_series
 from tests.driver import Driver, printed
 from tests.running import command, parse_series
 from tests.scenario.report.samples import AT_ONCE, DRAW, TASKS, binary, multiclass, report_of, rows, serve

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from monitor.core.times import MINUTE
-from monitor.export.prometheus.report import expected_series
 from monitor.export.prometheus.series import expose
+from monitor.export.prometheus.sizing import expected_series
 from tests.driver import printed
 from tests.running import parse_series
 from tests.scenario.checks.serving import Served
