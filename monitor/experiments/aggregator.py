@@ -79,10 +79,9 @@ class ExperimentAggregator:
         self._model = model
         self._linearizations = linearizations
         self._caps = [settings.cap.get(name, np.inf) for name in settings.metrics]
-        # For each covariate, the index of its metric and its slot in a prediction's record.
+        # For each covariate, the index of its metric and the name of its field.
         self._covariates = [
-            (settings.metrics.index(name), codebook.covariate_fields.index(settings.covariates[name]))
-            for name in settings.adjusted_metrics
+            (settings.metrics.index(name), settings.covariates[name]) for name in settings.adjusted_metrics
         ]
         self._units = SeenUnits(context.database, context.owner(state))
         custom = {name: codebook.code_of(definition) for name, definition in state.custom_definitions.items()}
@@ -162,9 +161,9 @@ class ExperimentAggregator:
         if (marked := unlabellable(records)) is not None:
             builder.subset(marked).add(Stat.UNLABELLABLE)
         builder.subset(~self._has_tracked_unit(records)).add(UNITS)
-        for covariate, (_, slot) in enumerate(self._covariates):
+        for covariate, (_, name) in enumerate(self._covariates):
             by_unit = replace(builder, segments=unit_groups(records["unit"][:, 0])[:, None])
-            count_covariate(covariate, records["covariates"][:, slot], by_unit)
+            count_covariate(covariate, self._codebook.raw_inputs.covariate(records, name), by_unit)
         return builder.parts
 
     def _has_tracked_unit(self, records: Array) -> Bools:
@@ -223,8 +222,8 @@ class ExperimentAggregator:
         for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
             weighted = replace(by_unit, weights=weights_at(whole[metric], unpaired))
             count_metric(metric, linearization.binning, y[unpaired], weighted)
-        for covariate, (metric, slot) in enumerate(self._covariates):
-            binning, x = self._linearizations[metric].binning, records["covariates"][:, slot]
+        for covariate, (metric, name) in enumerate(self._covariates):
+            binning, x = self._linearizations[metric].binning, self._codebook.raw_inputs.covariate(records, name)
             weighted = replace(by_unit, weights=whole[metric])
             count_products(covariate, binning, row_values[metric], x, weighted, own_weights(records))
         if not self._pairs:

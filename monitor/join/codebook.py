@@ -17,7 +17,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
-from monitor.join.metric_inputs import MetricInputs
+from monitor.join.raw_inputs import RawInputs
 from monitor.stats.projection import COMPONENTS
 from monitor.store.state import Documents, StateStore
 from monitor.tasks.base import ReferenceGroups
@@ -84,7 +84,6 @@ class Codebook:
         self.values, self.value_codes = schema.values, _value_codes(schema.values, settings)
         self.features, self.feature_codes = schema.features, _feature_codes(schema.features, settings)
         self.definitions, self.custom_codes = schema.definitions, _custom_codes(schema.definitions, settings)
-        self.metric_inputs = MetricInputs(schema.definitions)
         self.embedding_codes = {name: self.codes_of(name) for name in settings.embeddings}
         changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
         # The history has today's levels once, whether or not they are stored yet, since it is part of each fit's key.
@@ -104,12 +103,18 @@ class Codebook:
         if custom or level_history:
             self.task = replace(self.task, custom=custom, level_history=level_history)
 
-        current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
-        current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)
-        current = replace(current, levels=settings.ml_task.levels)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
-        current = replace(current, fairness_fields=tuple(sorted(map(schema.segment_fields.index, settings.fairness))))
-        current = replace(current, custom_metrics=tuple(sorted(set(self.custom_codes.values()))))
+        current = SettingsVersion(
+            wait=settings.labels.wait,
+            cutoffs=settings.k,
+            values=tuple(self.value_codes.values()),
+            counts_ages=settings.ml_task.has_positive_class,
+            has_labels_by_output=True,
+            sums_by_unit=True,
+            fairness_fields=tuple(sorted(map(schema.segment_fields.index, settings.fairness))),
+            custom_metrics=tuple(sorted(set(self.custom_codes.values()))),
+            levels=settings.ml_task.levels,
+        )
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
         schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
@@ -120,7 +125,7 @@ class Codebook:
         self.settings_version = schema.settings_versions.index(current)
         self.segment_fields = schema.segment_fields
         schema.covariate_fields += [name for name in settings.covariate_fields if name not in schema.covariate_fields]
-        self.covariate_fields = schema.covariate_fields
+        self.raw_inputs = RawInputs(schema.covariate_fields, schema.definitions)
         self.versions = Dictionary(store.load("versions", DictState()))
         self.segments = Dictionary(store.load("segments", DictState()))
 

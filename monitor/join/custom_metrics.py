@@ -93,7 +93,7 @@ def evaluate_outcomes(outcomes: EffectiveOutcomes, codebook: Codebook, code: int
         records["served"],
         records["output"],
         outcomes.labels.filled(),
-        {column.name: codebook.metric_inputs.of(records, column) for column in definition.inputs},
+        {column.name: codebook.raw_inputs.metric_input(records, column) for column in definition.inputs},
         {name: outcomes.values(value_code).filled() for name, value_code in value_codes.items()},
         [own_weights(records), *label_weights, *map(outcomes.weights, value_codes.values())],
     )

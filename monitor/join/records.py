@@ -18,7 +18,7 @@ from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import MARKER, Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellings
-from monitor.join.metric_inputs import MetricInputs
+from monitor.join.raw_inputs import RawInputs
 from monitor.stats.projection import COMPONENTS
 
 MAX_VERSIONS = 200
@@ -58,9 +58,8 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     levels = max((version.levels for version in codebook.settings_versions), key=len)
     output = replace(settings.ml_task, levels=levels).output_dtype(depth)
     segments, features = len(codebook.segment_fields), len(codebook.features)
-    slots, covariates = codebook.experiment_slots, len(codebook.covariate_fields)
-    dtype = _dtype(output, segments, features, slots, covariates, codebook.weighted, codebook.marks_unlabellable)
-    return _with_inputs(dtype, codebook.metric_inputs)
+    slots, inputs = codebook.experiment_slots, codebook.raw_inputs
+    return _dtype(output, segments, features, slots, inputs, codebook.weighted, codebook.marks_unlabellable)
 
 
 def prediction_size(settings: ModelSettings) -> int:
@@ -69,12 +68,8 @@ def prediction_size(settings: ModelSettings) -> int:
     features += len(COMPONENTS) * len(settings.embeddings)
     weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
     output = settings.ml_task.output_dtype(depth)
-    dtype = _dtype(output, segments, features, 1, len(settings.covariate_fields), weighted, marked)
-    return _with_inputs(dtype, MetricInputs(settings.definitions.values())).itemsize
-
-
-def _with_inputs(dtype: np.dtype, inputs: MetricInputs) -> np.dtype:
-    return np.dtype([*dtype.descr, *inputs.fields]) if inputs.fields else dtype
+    inputs = RawInputs(settings.covariate_fields, settings.definitions.values())
+    return _dtype(output, segments, features, 1, inputs, weighted, marked).itemsize
 
 
 def _dtype(
@@ -82,7 +77,7 @@ def _dtype(
     segments: int,
     features: int,
     experiments: int,
-    covariates: int,
+    inputs: RawInputs,
     weighted: bool,
     marked: bool,
 ) -> np.dtype:
@@ -101,7 +96,7 @@ def _dtype(
             ("lag_seconds", "<u4"),  # from its arrival until it was received
             ("excess_weight", "<f8", (int(weighted),)),  # the weight less 1, so that padding means a weight of 1
             ("unlabellable", "?", (int(marked),)),  # it fails `labels.possible_where`, so that padding means it passes
-            ("covariates", "<f8", (covariates,)),  # NaN if unknown. No experiment reads one that is padding
+            *inputs.fields,
         ]
     )
 
@@ -156,13 +151,7 @@ def encode_predictions(
         records["excess_weight"][:, 0] = table["weight"].to_numpy() - 1
     if "unlabellable" in table.column_names:
         records["unlabellable"][:, 0] = table["unlabellable"].to_numpy()
-    for slot, name in enumerate(codebook.covariate_fields):
-        # A removed experiment goes on counting for a day, though its covariate is no longer read.
-        is_read = name in settings.covariate_fields
-        values = table[f"covariate_{settings.covariate_fields.index(name)}"].to_numpy() if is_read else np.nan
-        records["covariates"][:, slot] = values
-    if settings.metrics:
-        codebook.metric_inputs.fill(records, table, settings)
+    codebook.raw_inputs.fill(records, table, settings)
 
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest

@@ -11,7 +11,7 @@ from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.core.times import format_duration
 from monitor.ingest.kserve.halves import MAX_WAITING, MAX_WAITING_BYTES
 from monitor.join.dictionary import Status
-from monitor.join.metric_inputs import TEXT_BYTES
+from monitor.join.raw_inputs import TEXT_BYTES
 from monitor.join.records import MAX_VERSIONS
 from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ModelReport, Periods

@@ -7,7 +7,7 @@ import numpy as np
 
 from monitor.core.arrays import Array
 from monitor.join.custom_metrics import MetricRows, evaluate
-from monitor.join.metric_inputs import as_bytes
+from monitor.join.raw_inputs import as_bytes
 from monitor.rows.reader import Rows
 from monitor.tasks.base import Task
 from monitor.tasks.custom import Evaluated

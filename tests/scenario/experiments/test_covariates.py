@@ -280,7 +280,7 @@ def test_an_experiment_without_covariates_is_stored_as_before_and_an_edit_starts
     before = trial.hour(served)
     pipeline = trial.engine.models["m"]
     assert pipeline.experiments.experiments["e"].state.definition == '{"model":"m","control":"a","metrics":["sale"]}'
-    assert pipeline.codebook.covariate_fields == []
+    assert pipeline.codebook.documents["shape"].covariate_fields == []
 
     trial.restart(trial.settings(**EARLIER))
     late = rows(id=[row["id"] for row in served], sale=y)
