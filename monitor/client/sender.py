@@ -114,6 +114,7 @@ class Sender:
 
     def __init__(self, transport: Transport, max_bytes: int, send_every: float) -> None:
         self._transport, self._max_bytes, self._send_every = transport, max_bytes, send_every
+        self._send_early_at = min(MAX_BATCH_BYTES, max_bytes // 2)
         self._queue: deque[tuple[str, bytes]] = deque()
         self._bytes = self._flushing = 0
         self._counts: Counter[str] = Counter()
@@ -136,7 +137,7 @@ class Sender:
                     self._thread.start()
                 self._queue.append((kind, line))
                 self._bytes += len(line) + BYTES_PER_EVENT
-                if self._bytes >= min(MAX_BATCH_BYTES, self._max_bytes // 2):
+                if self._bytes >= self._send_early_at:
                     self._changed.notify_all()
         if cause:
             self.count_lost("dropped", 1, cause)
@@ -191,7 +192,7 @@ class Sender:
         self._transport.close()
 
     def _is_urgent(self) -> bool:
-        large = self._bytes >= min(MAX_BATCH_BYTES, self._max_bytes // 2)
+        large = self._bytes >= self._send_early_at
         return self._closed or (bool(self._queue) and (large or self._flushing > 0))
 
     def _peek_batch(self) -> list[tuple[str, bytes]]:

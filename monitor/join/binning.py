@@ -23,6 +23,7 @@ from monitor.ingest.vectors import Vectors
 from monitor.join.codebook import Codebook
 from monitor.join.embeddings import Embedding, count_unusable
 from monitor.join.features import OUTPUT
+from monitor.join.outcomes import bucket_starts
 from monitor.join.records import FieldTraffic
 from monitor.join.sample_minimum import earliest_until_filled
 from monitor.join.scope import Scope
@@ -57,8 +58,7 @@ class Binning:
     def __init__(
         self, codebook: Codebook, open_journal: Callable[[str, np.dtype], Journal], sampling_period: int
     ) -> None:
-        self._settings = settings = codebook.settings
-        self._bucket = settings.timing.bucket
+        self._settings = codebook.settings
         self._features = codebook.features
         self._codes = codebook.feature_codes
         self._sampling_period = sampling_period
@@ -233,7 +233,7 @@ class Binning:
 
     def _count(self, sample: Array, bins: Array, represents: Floats | float) -> list[CellDeltas]:
         """Counts a sample's rows by bin, each with the weight of the predictions that it represents."""
-        starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
+        starts, no_segments = bucket_starts(sample, self._settings), np.empty((len(sample), 0), np.int64)
         builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
         weight = (sample["excess_weight"] + 1) * represents
         builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)

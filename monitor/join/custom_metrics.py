@@ -19,7 +19,7 @@ from monitor.join.codebook import Codebook
 from monitor.join.outcomes import EffectiveOutcomes
 from monitor.join.records import own_weights
 from monitor.tasks.base import Task
-from monitor.tasks.custom import Evaluated, add_custom, strata_of
+from monitor.tasks.custom import Evaluated, add_custom
 from monitor.tasks.definitions import Column, Definition, RowValues
 from monitor.tasks.expressions import table_of
 
@@ -106,14 +106,10 @@ def _value_codes(definition: Definition, codebook: Codebook) -> dict[str, int]:
     return {column.name: names.index(column.name) for column in definition.values}
 
 
-def strata(task: Task, served: Array, output: Array) -> Ints:
-    return strata_of(served, output, task.scale) if task.has_positive_class else np.zeros(len(served), np.int64)
-
-
 def add_outcomes(builder: DeltaBuilder, outcomes: EffectiveOutcomes, codebook: Codebook, code: int) -> None:
     """Counts one metric into a model's cells. `builder` has a row for each prediction."""
     definition, records, task = codebook.definitions[code], outcomes.predictions, codebook.settings.ml_task
-    rows, by_row = evaluate_outcomes(outcomes, codebook, code), strata(task, records["served"], records["output"])
+    rows, by_row = evaluate_outcomes(outcomes, codebook, code), task.custom_strata(records["served"], records["output"])
     is_imputed = ~outcomes.labels.present & outcomes.labels.zero_if_absent
     for column in map(outcomes.values, _value_codes(definition, codebook).values()):
         is_imputed |= ~column.present & column.zero_if_absent

@@ -20,7 +20,6 @@ import pyarrow as pa
 from monitor.config.spelling import canonical_text
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.core.times import MAX_TIME
-from monitor.ingest.batch import text_hash
 from monitor.ingest.vectors import Vectors
 from monitor.join.features import (
     MISSING_BIN,
@@ -31,7 +30,7 @@ from monitor.join.features import (
     ZEROS_BIN,
     Feature,
 )
-from monitor.join.records import mix
+from monitor.join.records import hash_version, mix
 from monitor.join.sample_minimum import earliest_until_filled
 from monitor.join.vector_sample import HEAD, MAX_PIECES, MAX_VECTORS, PIECE_LENGTH, VectorSample
 from monitor.stats.projection import COMPONENTS, RESIDUAL, SCORE_EDGES, Projection
@@ -80,14 +79,13 @@ class Embedding:
         keys = [_version_keys(table) for table, _ in tables]
         lengths = [vectors.lengths * (_conditions(vectors) == USABLE_BIN) for _, vectors in tables]
         # The rows are taken in the order of their hashes, since a file may be sorted by topic.
-        hashes = [mix(table["position"].to_numpy().astype(np.uint64)) for table, _ in tables]
+        hashes = [_row_hashes(table) for table, _ in tables]
         groups = []
         for key, length in _commonest_lengths(np.concatenate(keys), np.concatenate(lengths)).items():
             own = [(of_table == key) & (each == length) for of_table, each in zip(keys, lengths, strict=True)]
             room = min(MAX_VECTORS, MAX_PIECES * PIECE_LENGTH // length)
-            highest = np.sort(np.concatenate([each[chosen] for each, chosen in zip(hashes, own, strict=True)]))[:room][
-                -1
-            ]
+            candidates = np.concatenate([each[chosen] for each, chosen in zip(hashes, own, strict=True)])
+            highest = np.sort(candidates)[:room][-1]
             matrices, held_out = [], []
             for (_, vectors), hashed, chosen in zip(tables, hashes, own, strict=True):
                 if len(rows := np.flatnonzero(chosen & (hashed <= highest))):
@@ -99,7 +97,7 @@ class Embedding:
     def bins_of_reference(self, table: pa.Table, vectors: Vectors) -> Array:
         """Returns a reference file's bins, with a column for each code. Only the held-out half gets components."""
         bins = self._bins(vectors, _version_keys(table), _conditions(vectors))
-        bins[~_is_held_out(mix(table["position"].to_numpy().astype(np.uint64))), 1:] = 0
+        bins[~_is_held_out(_row_hashes(table)), 1:] = 0
         return bins
 
     def bins_of_live(
@@ -228,7 +226,7 @@ def _conditions(vectors: Vectors) -> Array:
 def _version_keys(table: pa.Table) -> Ints:
     """Hashes each row's version. All spellings of a version, such as 2 and 2.0, have one hash."""
     encoded = table["version"].combine_chunks().dictionary_encode()
-    hashes = np.array([text_hash(canonical_text(text)) >> 32 for text in encoded.dictionary.to_pylist()], np.int64)
+    hashes = np.array([hash_version(canonical_text(text)) for text in encoded.dictionary.to_pylist()], np.int64)
     keys: Ints = hashes[encoded.indices.to_numpy()]
     return keys
 
@@ -240,6 +238,11 @@ def _commonest_lengths(keys: Ints, lengths: Ints) -> dict[int, int]:
     for pair in pairs[np.argsort(-counts, kind="stable")][:MAX_COMPARED_VERSIONS].tolist():
         commonest.setdefault(pair >> 16, pair & 0xFFFF)
     return commonest
+
+
+def _row_hashes(table: pa.Table) -> Array:
+    """Hashes the rows of a reference file by their positions, since they may have no ids."""
+    return mix(table["position"].to_numpy().astype(np.uint64))
 
 
 def _is_held_out(hashes: Array) -> Bools:

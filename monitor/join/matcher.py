@@ -16,7 +16,7 @@ from monitor.core.times import MIN_TIME
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.index import BY_ID, Index, KeyFields
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD
+from monitor.join.records import OUTCOME_FIELD, deadlines
 
 
 @dataclass(frozen=True)
@@ -118,12 +118,6 @@ class IdMatcher:
     def join_rows(self, known: KeyedRecords, fields: KeyedRecords, chosen: Bools) -> JoinedRows:
         has_prediction = np.isin(fields.key_index, known.key_index[chosen])
         return JoinedRows(known.where(chosen), fields.where(has_prediction), np.flatnonzero(has_prediction))
-
-
-def deadlines(predictions: Array, waits: Ints) -> Ints:
-    """Returns the latest timestamp, inclusive, at which an outcome is in time for each prediction."""
-    times: Ints = predictions["ts"] + waits[predictions["settings_version"]]
-    return times
 
 
 def key_count(*parts: KeyedRecords) -> int:

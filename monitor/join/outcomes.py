@@ -36,7 +36,7 @@ from monitor.core.arrays import (
 from monitor.core.times import DAY, HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, NOTHING, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
-from monitor.join.records import id_hashes, mix, received, unlabellable
+from monitor.join.records import deadlines, id_hashes, mix, received, unlabellable
 from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
 from monitor.tasks.label_ages import UNKNOWN_AGE
@@ -119,7 +119,7 @@ class EffectiveOutcomes:
         counts = np.bincount(field_keys, minlength=self.key_index.max(initial=0) + 1)
         ends = counts.cumsum()[self.key_index]
         row, at = expand(ends - counts[self.key_index], ends)
-        deadline = self.predictions["ts"] + self._waits[self.predictions["settings_version"]]
+        deadline = deadlines(self.predictions, self._waits)
         in_time = fields["ts"][at] <= deadline[row]
         retracts = in_time & (fields["field_id"][at] == RETRACT)
         last_retraction = group_max(row[retracts], at[retracts], len(predictions), MIN_TIME)

@@ -158,7 +158,7 @@ def encode_predictions(
     known = (entry.text for _, entry in codebook.versions.items())
     versions = in_known_spellings(table["version"], known, traffic["version"])
     distinct = versions.combine_chunks().dictionary_encode()
-    hashes = np.array([text_hash(text) >> 32 for text in distinct.dictionary.to_pylist()])
+    hashes = np.array([hash_version(text) for text in distinct.dictionary.to_pylist()])
     records["version_hash"] = hashes[distinct.indices.to_numpy()]
     limits = FieldLimits(MAX_VERSIONS, fields=1, stopped_after=VERSION_STOPS_AFTER, needed_for=needed_for)
     records["version"] = codebook.versions.encode("", versions, times, traffic["version"], limits)
@@ -193,6 +193,11 @@ def _copy_columns(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
     return records
 
 
+def hash_version(name: str) -> int:
+    """Returns the 32-bit hash that a record has as its `version_hash`."""
+    return text_hash(name) >> 32
+
+
 def own_weights(predictions: Array) -> Floats | None:
     """Returns the weights that the predictions came with, or None if all of them are 1."""
     excess = predictions["excess_weight"]
@@ -203,6 +208,12 @@ def unlabellable(predictions: Array) -> Bools | None:
     """Marks the predictions that can never get a label. Returns None if there is no such prediction."""
     marks = predictions["unlabellable"]
     return marks[:, 0] if marks.size and marks.any() else None
+
+
+def deadlines(predictions: Array, waits: Ints) -> Ints:
+    """Returns the latest timestamp, inclusive, at which an outcome is in time for each prediction."""
+    times: Ints = predictions["ts"] + waits[predictions["settings_version"]]
+    return times
 
 
 def id_hashes(records: Array) -> Array:

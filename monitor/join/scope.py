@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from monitor.core.arrays import Array, Bools
 from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.ingest.batch import text_hash
+from monitor.join.records import hash_version
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Scope:
     @property
     def version_hash(self) -> int | None:
         """The version as the join's records have it, or None for all versions."""
-        return None if self.version is None else text_hash(self.version) >> 32
+        return None if self.version is None else hash_version(self.version)
 
     def holds(self, records: Array, version_field: str = "version_hash") -> Bools:
         """Marks the records in the scope. They need the field `ts`, and a version's hash in `version_field`."""

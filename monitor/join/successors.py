@@ -13,9 +13,8 @@ import numpy as np
 from monitor.core.arrays import Array, Ints, group_max, run_starts
 from monitor.core.times import MIN_TIME
 from monitor.ingest.batch import MARKER
-from monitor.join.matcher import deadlines
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD
+from monitor.join.records import OUTCOME_FIELD, deadlines
 
 
 class Successors:

@@ -22,9 +22,9 @@ from monitor.ingest.batch import LABEL, RETRACT
 from monitor.join import unit_limits
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.index import BY_UNIT, Index
-from monitor.join.matcher import JoinedRows, Match, deadlines, key_count
+from monitor.join.matcher import JoinedRows, Match, key_count
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import id_hashes, is_dated, mix
+from monitor.join.records import deadlines, id_hashes, is_dated, mix
 from monitor.join.successors import Successors
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools, Floats, Ints
+from monitor.rows.filters import range_text
 
 QUANTILES = np.array([0.01, 0.025, *np.arange(1, 20) / 20, 0.975, 0.99])
 """The shares of the rows under each edge between two bins of numbers."""
@@ -56,10 +57,7 @@ class Conditions:
         if self.categories:
             return self.categories[first - 1]
         ends = [None, *(np.format_float_positional(edge, trim="-") for edge in self.edges), None]
-        low, high = ends[first - 1], ends[last]
-        if low is None:
-            return f"under {high}"
-        return f"{low} or more" if high is None else f"{low} to {high}"
+        return range_text(ends[first - 1], ends[last])
 
 
 def of_categories(field: str, codes: Ints, names: Sequence[str], is_now: Bools) -> Conditions:

@@ -66,8 +66,6 @@ class Rows:
     outcome_ts: Ints | None  # with `details`: that of the label, or else of the newest value, or NO_TIME
     sampled: bool
     """Whether a day of the range kept only a sample of its rows."""
-    since: int | None
-    """The timestamp of the model's oldest stored row, in the range or not. Nothing is known of the time before it."""
 
     def __len__(self) -> int:
         return len(self.ts)
@@ -239,7 +237,6 @@ def read_rows(
         arm=found.text("arm") if details else None,
         outcome_ts=found.numbers("outcome_ts", NO_TIME) if details else None,
         sampled=any(any(day.floors) for shard in shards for day in shard.days_in(start, end).values() if day.kept),
-        since=min((time for shard in shards for time in shard.first_times()), default=None),
     )
 
 

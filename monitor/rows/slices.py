@@ -23,7 +23,6 @@ from monitor.aggregates.tally import Tally
 from monitor.aggregates.units import UNIT_SUMS, Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.core.errors import UserError
-from monitor.join.custom_metrics import strata
 from monitor.rows.custom_metrics import evaluate_rows, input_names
 from monitor.rows.reader import Rows
 from monitor.rows.scan import Deadline
@@ -152,7 +151,7 @@ class SliceCounter:
             add_by_unit(labelled.subset(has_any_value), Probe.LABEL)
         for code, definition in {metric.code: metric.definition for metric in task.custom}.items():
             evaluated = evaluate_rows(definition, task, rows, rate)
-            add_custom(builder, code, definition, evaluated, strata(task, rows.served, rows.output))
+            add_custom(builder, code, definition, evaluated, task.custom_strata(rows.served, rows.output))
         if sum(map(len, self._parts)) > MAX_CELLS:
             self._merge()
 

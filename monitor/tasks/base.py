@@ -230,6 +230,10 @@ class Task:
     def add_labels_by_output(self, builder: DeltaBuilder, cases: Cases) -> None:
         """Adds what it takes to weight these labels by their scores later, if `add_labels` does not keep that."""
 
+    def custom_strata(self, served: Array, output: Array) -> Ints:
+        """Returns each prediction's stratum in a custom metric's cells, by which selective labels are corrected."""
+        return np.zeros(len(served), np.int64)
+
     def add_unlabellable(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
         """Adds predictions that can never get a label."""
         builder.add(Stat.UNLABELLABLE)

@@ -37,6 +37,7 @@ from monitor.tasks.classifier import (
     from_confusion,
     rarest_class_count,
 )
+from monitor.tasks.custom import strata_of
 from monitor.tasks.metric import Metric, Predictor, with_proxies
 from monitor.tasks.strata import BinTable, Counts, bin_keys
 
@@ -300,6 +301,9 @@ class Binary(Classifier):
         if builder.units is not None:
             add_by_unit(builder, Probe.LABEL, _log_odds(score), stratum=2 * label + cases.served)
             add_by_unit(builder, SQUARED_ERROR, (score - label) ** 2)
+
+    def custom_strata(self, served: Array, output: Array) -> Ints:
+        return strata_of(served, output, self.scale)
 
     def row_loss(self, cases: Cases) -> Floats:
         """Returns the distance from the label to the score, or to the class served if there is no score."""

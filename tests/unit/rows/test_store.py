@@ -120,7 +120,7 @@ def test_rows_equal_a_plain_model_in_any_order_with_duplicates_and_restarts(tmp_
         start, end = sorted(rows.ts[[3, 90]].tolist())
         part = store(driver).read(start, end, fields=["device"])
         assert sorted(part.ts) == sorted(e["ts"] for e in predictions.values() if start <= e["ts"] < end)
-        assert (list(part.features), part.segments, part.id, part.since) == (["device"], {}, None, rows.ts.min())
+        assert (list(part.features), part.segments, part.id) == (["device"], {}, None)
 
 
 def test_a_later_prediction_takes_the_outcome_of_its_unit(tmp_path):
