@@ -94,7 +94,7 @@ class Scan:
         self._met = Counter[str]()
         self._unrecorded = Counter[str]()
         self._last = MIN_TIME
-        self.rows = self.matched = 0
+        self.matched = 0
         self.sampled = False
         self.since = min((time for shard in source.shards for time in shard.first_times()), default=None)
 
@@ -145,7 +145,6 @@ class Scan:
             for field in {each.field for each in self._conditions if not each.wants_unrecorded}:
                 if (marks := field.unrecorded(rows)) is not None:
                     self._unrecorded[field.name] += int(np.count_nonzero(marks))
-            self.rows += len(rows)
             self.matched += int(np.count_nonzero(chosen))
             self.sampled |= rows.sampled
             self._last = int(rows.ts.max(where=chosen, initial=self._last))

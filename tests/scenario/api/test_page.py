@@ -143,3 +143,9 @@ def test_a_saved_file_has_an_incidents_evidence_and_a_live_page_links_to_its_row
     links = links_of(live_page(replace(contents, address=address), MODEL, None, all_time=False))
     stacked = {"where=x%3E%3D0", "where=country%3DDE", "where=device%3Dios"}
     assert stacked in [set(re.findall("where=[^&#]*", link)) for link in links]
+
+    assert any(f"where=id%3D{alert['examples'][0]}" in link for link in links)
+    settings = contents.settings[MODEL]
+    shadowed = settings.model_copy(update={"features": settings.features | {"id": "numeric"}})
+    links = links_of(live_page(replace(contents, settings={MODEL: shadowed}), MODEL, None, all_time=False))
+    assert any(f"where=%24id%3D{alert['examples'][0]}" in link for link in links)

@@ -8,6 +8,7 @@ from benchmarks.sampled_slices import coverage
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, iso
 from monitor.rows import scan, slices
+from monitor.rows.fields import id_field_name
 from monitor.rows.scan import RowQuery
 from tests.driver import START, Driver, values
 from tests.unit.rows.querying import QUIET, exported, sliced, summary
@@ -202,6 +203,14 @@ def test_rows_from_before_a_field_was_configured_are_not_taken_for_missing(tmp_p
             assert groups == {"__missing__": 1, "__unrecorded__": 3}
             assert all(summary(driver, f"{name}={value}")["predictions"] == rows for value, rows in groups.items())
         assert "3 rows are left out" in sliced(driver, "device!=web")["notes"][0]
+
+
+def test_a_feature_named_id_leaves_the_predictions_own_id_a_name(tmp_path):
+    with Driver(tmp_path, QUIET | {"task": "binary", "features": {"id": "numeric"}}) as driver:
+        driver.feed([{"id": at, "score": 0.5, "features": {"id": 7}} for at in range(3)])
+        assert summary(driver, "id=7")["predictions"] == 3
+        own = id_field_name(driver.engine.models[MODEL].settings)
+        assert [row["id"] for row in exported(driver, f"{own}=1").as_json()] == ["1"]
 
 
 def test_a_slice_has_the_design_effect_of_its_own_units(tmp_path):
