@@ -100,11 +100,14 @@ def difference_in_differences(
     if unit:
         warnings += _unit_warnings(rows, unit)
     if placebo is None:
-        warnings.append("The groups are taken to have moved alike. Testing that takes more periods before, and --time.")
+        warnings.append(
+            "The estimate assumes that both groups had the same trend. "
+            "To test this, give --time and more periods before the change."
+        )
     elif placebo.p is not None and placebo.p < 0.05:
         warnings.append(
             f"The groups were moving apart before the change: a placebo finds {placebo.effect:.4g} "
-            f"(p = {placebo.p:.2g}). The effect may be no more than that trend."
+            f"(p = {placebo.p:.2g}). The effect may only be that trend."
         )
     means = dict(zip(GROUPS, rows.means.tolist(), strict=True))
     return Difference(_estimate(rows, errors), errors, means, placebo, warnings)
@@ -158,8 +161,8 @@ def _placebo(rows: _Rows, errors: Errors) -> Effect | None:
 
 def _error_warnings(rows: _Rows, errors: Errors, unit: Column | None) -> Iterator[str]:
     if errors == "rows":
-        remedy = f"a group has only one {unit.name}; give --time" if unit else "if they repeat, give --unit"
-        yield f"The rows are taken to be independent, or the interval is too narrow: {remedy}."
+        remedy = f"A group has only one {unit.name}, so give --time." if unit else "If units repeat, give --unit."
+        yield f"The interval assumes that the rows are independent, and is too narrow if they are not. {remedy}"
     elif errors == "units" and rows.min_units_per_group < MANY_UNITS:
         yield f"One group has only {rows.min_units_per_group} units, so the interval is likely too narrow."
     elif errors == "periods":
@@ -180,4 +183,7 @@ def _unit_warnings(rows: _Rows, unit: Column) -> Iterator[str]:
         yield f"{both:,} values of {unit.name} are in both the treated and the control group."
     turnover = len(np.setxor1d(rows.unit[rows.post], rows.unit[~rows.post])) / len(np.unique(rows.unit))
     if turnover > MAX_TURNOVER:
-        yield f"{turnover:.0%} of the values of {unit.name} are seen on one side only, so the groups may have changed."
+        yield (
+            f"{turnover:.0%} of the values of {unit.name} occur only before or only after the change, "
+            "so the groups may have changed."
+        )

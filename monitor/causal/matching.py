@@ -68,7 +68,7 @@ def match(outcome: Column, treated: Column, covariates: Sequence[Column]) -> Mat
     if np.count_nonzero(matched) < 2:
         raise UserError(
             f"{_separators(covariates, is_treated)} the treated from the controls perfectly, so none can be matched. "
-            "Leave out whatever follows from the treatment, or find controls that are more like the treated."
+            "Leave out any covariate that the treatment affects, or find controls that are more like the treated."
         )
     match_weights = np.zeros(len(y))
     match_weights[~is_treated] = _match_weights(odds[matched], control_odds)
@@ -104,7 +104,7 @@ def _encode_covariate(covariate: Column) -> list[Column]:
         return [covariate]
     categories = np.unique(covariate.values)
     if len(categories) > MAX_CATEGORIES:
-        raise UserError(f"{covariate.name} is text with {len(categories):,} values; the most is {MAX_CATEGORIES}.")
+        raise UserError(f"{covariate.name} is text with {len(categories):,} values; the maximum is {MAX_CATEGORIES}.")
     return [Column(f"{covariate.name}={text}", (covariate.values == text) * 1.0) for text in categories]
 
 
@@ -158,9 +158,12 @@ def _warnings(balance: dict[str, Balance], matched: int, dropped: int, effective
     ]:
         yield (
             f"The matched groups still differ in {', '.join(uneven)}, which may be part of the effect. "
-            "Add columns for squares or products of those."
+            "Add columns with the squares or products of these covariates."
         )
     if dropped > MAX_OFF_SUPPORT * (matched + dropped):
-        yield f"{dropped / (matched + dropped):.0%} of the treated are like no control. The effect is on the rest."
+        yield (
+            f"{dropped / (matched + dropped):.0%} of the treated rows have no similar control. "
+            "The effect is estimated without them."
+        )
     if effective_controls < MIN_CONTROLS_PER_TREATED * matched:
-        yield f"A few controls stand for most of the treated: they weigh as much as {effective_controls:.0f} would."
+        yield f"A few controls are matched to most of the treated rows. They count as {effective_controls:.0f} rows."

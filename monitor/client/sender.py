@@ -171,7 +171,7 @@ class Sender:
         if self._closed:
             return "the client is closed"
         if len(line) > MAX_BATCH_BYTES:
-            return f"one is larger than {MAX_BATCH_BYTES >> 20} MiB"
+            return f"an event is larger than {MAX_BATCH_BYTES >> 20} MiB"
         return "the queue is full" if self._bytes + len(line) + BYTES_PER_EVENT > self._max_bytes else None
 
     def _run(self) -> None:

@@ -66,8 +66,8 @@ def diagnose(
 def _setup_problems(analysis: InterimAnalysis, state: ExperimentState) -> Diagnostics:
     settings, model = analysis.settings, analysis.design.model
     if settings.start is not None and state.created_after > max(settings.start, MIN_TIME):
-        text = f"Predictions read before {iso(state.created_after)}, when this definition took effect, are not in it."
-        yield "started_late", f"{text} `replay` can test them from files."
+        text = f"The experiment was configured at {iso(state.created_after)}, and lacks the earlier predictions."
+        yield "started_late", f"{text} To include them, run `replay` on files."
     changed = [
         arm
         for arm in analysis.arms
@@ -75,26 +75,29 @@ def _setup_problems(analysis: InterimAnalysis, state: ExperimentState) -> Diagno
     ]
     if changed:
         text = f"The threshold of {', '.join(changed)} has changed since the experiment began"
-        yield "threshold_changed", f"{text}, so its results mix the two. Set `start` to begin again."
+        yield "threshold_changed", f"{text}, so the results mix both. Set a new `start` to begin again."
     if settings.paired and (values := [name for name in settings.metrics if name in model.values]):
-        yield "shared_values", f"An id has one {', '.join(values)} whichever version scored it, so no pair can differ."
+        text = (
+            f"All versions that score an id share its {', '.join(values)}, so a paired test cannot find a difference."
+        )
+        yield "shared_values", text
 
 
 def _unit_problems(analysis: InterimAnalysis, state: ExperimentState) -> Diagnostics:
     if not state.units_in_two_arms:
         return
     text = f"{state.units_in_two_arms:,} units were seen in more than one arm, which blurs the difference between arms."
-    yield "units_in_two_arms", f"{text} Assign each unit by a hash of its id, and set `start` if that began later."
+    yield "units_in_two_arms", f"{text} Assign each unit by a hash of its id, and set `start` to when you began to."
     if (test := analysis.sample_ratio) and test.earlier_units > test.units.sum():
-        text = f"The sample-ratio check has only the {test.units.sum():,.0f} units that were new"
-        yield "few_new_units", f"{text} once a challenger ran. With `start` set, it would have them all."
+        text = f"The sample-ratio check uses only the {test.units.sum():,.0f} units that were first seen"
+        yield "few_new_units", f"{text} after a challenger started. Set `start` to make it use all units."
 
 
 def _left_out(analysis: InterimAnalysis, mature: list[int], compared: list[int]) -> Diagnostics:
     total, left_out = sum(mature), sum(mature) - sum(compared)
     if sum(count > 0 for count in mature) > 1 and left_out > MAX_LEFT_OUT * total:
         source = "ids that not every version scored" if analysis.settings.paired else "times when one arm ran alone"
-        yield "left_out", f"{left_out:,} of {total:,} mature predictions are left out: they are of {source}."
+        yield "left_out", f"{left_out:,} of {total:,} mature predictions are left out. They come from {source}."
 
 
 def _heavy_tails(analysis: InterimAnalysis) -> Diagnostics:
@@ -138,13 +141,13 @@ def _covariate_problems(analysis: InterimAnalysis) -> Diagnostics:
             control, own = map(_describe_covariate, tested[arm].means[:, 0], tested[arm].missing[:, 0])
             text = (
                 f"The covariate {field} differs between the arms, so {name} is tested without it. In {arm} it "
-                f"{own}; in {analysis.settings.control} it {control}. Check that it is fixed before a unit enters "
-                "the experiment. If it is, the arms have different traffic, which may bias the unadjusted test too."
+                f"{own}; in {analysis.settings.control} it {control}. Check that {field} is measured before a unit "
+                "enters the experiment. If so, the arms get different traffic, which may bias the unadjusted test too."
             )
             yield "covariate_imbalance", text
         elif not any(each.varies[0] for each in tested.values()):
             is_absent = all(np.isnan(each.means).all() for each in tested.values())
-            cause = "is a number in no mature prediction" if is_absent else "explains none of its variance"
+            cause = "is missing from every mature prediction" if is_absent else "explains none of its variance"
             yield "covariate_unused", f"{name} is tested as if it had no covariate, since {field} {cause}."
 
 
@@ -200,5 +203,5 @@ def _aa_failure(analysis: InterimAnalysis) -> Diagnostics:
     results = zip(analysis.settings.metrics, analysis.aa_results, strict=True)
     if failed := [name for name, result in results if result.is_significant]:
         text = f"Two random halves of the control differ in {', '.join(failed)}."
-        chance = f"Chance does that in at most {analysis.settings.alpha:.0%} of experiments"
-        yield "aa_failed", f"{text} {chance}; else the test misfits this data."
+        chance = f"This happens by chance in at most {analysis.settings.alpha:.0%} of experiments."
+        yield "aa_failed", f"{text} {chance} Otherwise the test does not suit this data, and its verdict may be wrong."

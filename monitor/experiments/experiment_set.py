@@ -53,7 +53,7 @@ def configure_experiments(
     for name, stored in list(state.experiments.items()):
         if name not in configured or not _fits(stored, configured[name], model):
             change = "has a new definition, and starts again" if name in configured else "was removed"
-            log.warning("The experiment %s %s. Undoing the edit within 24 hours brings its sums back", name, change)
+            log.warning("The experiment %s %s. Undoing the edit within 24 hours restores its data", name, change)
             state.removed.append(RemovedExperiment(name, state.experiments.pop(name)))
 
     # 2. Bring back each experiment whose edit has been undone.
@@ -239,14 +239,14 @@ class ExperimentSet:
         """Yields the report's notes on removed experiments, and on restored ones that missed events."""
         for removed in self._state.removed:
             yield (
-                f"the experiment {removed.name} was removed or redefined. Its sums are kept "
+                f"the experiment {removed.name} was removed or redefined. Its data is kept "
                 f"{removed.undo.describe_end()}, so that the edit can still be undone."
             )
         for name, state in self._state.experiments.items():
             if state.missed_events:
                 yield (
-                    f"the experiment {name} lacks {state.missed_events:,} events, which were read while it and one of "
-                    "its metrics were out of the configuration."
+                    f"the experiment {name} lacks {state.missed_events:,} events. They were read while the "
+                    "experiment and one of its metrics were missing from the configuration."
                 )
 
     def save(self) -> None:

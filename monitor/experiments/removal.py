@@ -59,7 +59,7 @@ class ExperimentRemoval:
         self._experiment.buckets.add(combine(parts))
 
     def finish(self, remembered: Iterable[Array], may_drop_arms: bool) -> None:
-        """Removes what the join no longer had, and the evidence. `remembered` yields the predictions that stay.
+        """Removes the evidence, and the predictions that the join had forgotten. `remembered` yields those that stay.
 
         `may_drop_arms` says that no other process holds records with the arms' numbers.
         """
@@ -88,7 +88,7 @@ class ExperimentRemoval:
             state.evidence, state.aa_evidence, state.decision = {}, {}, None
 
     def _version_filter(self) -> CellFilter:
-        """Returns the filter for the cells that rest on the version. Raises UserError if they hold others' too."""
+        """Returns the filter for the version's cells. Raises UserError if they include other versions too."""
         settings, arms = self._experiment.settings, self._arms
         loses_all_pairs = settings.paired and (CONTROL in arms or len(settings.named_arms) > 2)
         # A pair lies in the bucket of its later prediction, and the consensus is a vote of all the versions.
@@ -97,9 +97,10 @@ class ExperimentRemoval:
         )
         if has_mixed_pairs or any(self._state.versions_of(arm) != [self._scope.version_hash] for arm in arms):
             raise UserError(
-                f"The experiment {self.name} has summed the version {self._scope.version} together with others, and "
-                "some of its predictions are past `labels.wait` + `labels.grace`, so they cannot be taken out one by "
-                "one. Forget a period of all versions, or only the version's later predictions."
+                f"The experiment {self.name} has summed the version {self._scope.version} together with other "
+                "versions. Some of the version's predictions are older than `labels.wait` + `labels.grace`, so they "
+                "cannot be removed individually. Forget a period for all versions, or only the version's newer "
+                "predictions."
             )
 
         def removed(cells: Cells) -> Bools:

@@ -18,7 +18,7 @@ from monitor.windows.maturity import MaturityState
 
 Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
 ANY_VERSION = -1
-"""Stands in an arm's list of versions for those that are not known."""
+"""In an arm's list of versions, this marks that the versions are unknown or too many."""
 MAX_VERSIONS_OF_ARM = 50
 
 

@@ -26,12 +26,12 @@ MAX_PREDICTIONS_PER_CASE = 4
 """If a test lacks cases, and has more than this many mature predictions per case, the summary suggests a cause."""
 WAITING_FOR = {
     InsufficientData.CASES: f"{MIN_CASES} mature cases in each arm",
-    InsufficientData.UNITS: "about 100 units in each arm, none with a quarter of its cases",
-    InsufficientData.CLASSES: f"{MIN_PER_CLASS} cases of each class in each arm, within any operating point",
+    InsufficientData.UNITS: "about 100 units in each arm, with no unit making up a quarter of the arm's cases",
+    InsufficientData.CLASSES: f"{MIN_PER_CLASS} cases of each class in each arm, also above any operating point",
     InsufficientData.EVENTS: f"enough cases to expect {MIN_EVENTS} of the rarer outcome in each arm",
     InsufficientData.DIFFERENCES: f"{MIN_DIFFERING_IDS} ids on which the versions differ",
     InsufficientData.SPREAD: "values that vary",
-    InsufficientData.LABELS: "labels that stand for every score",
+    InsufficientData.LABELS: "labels from every range of scores",
 }
 
 
@@ -51,13 +51,13 @@ def summarize(analysis: InterimAnalysis, state: ExperimentState, learning_arms: 
         return _missing_arms(analysis.arms, has_traffic, state.outside)
     if learning_arms:
         names = ", ".join(analysis.arms[arm] for arm in learning_arms)
-        return f"Waiting until the label delay of {names} is learned. Setting `labels.mature_after` skips that."
+        return f"Waiting until the label delay of {names} is learned. Set `labels.mature_after` to skip this."
     if analysis.edges and analysis.is_before_min_duration:
         left = about(analysis.settings.min_duration - analysis.shared_duration)
-        return f"No verdict before `min_duration`: the arms need {left} more of mature time side by side."
+        return f"No verdict before `min_duration`: the arms need {left} more of mature traffic side by side."
     text = _undecided(analysis)
     if analysis.has_ended:
-        text += " It has ended, so the classical tests are valid if that end was planned."
+        text += " The experiment has ended. Its classical p-values are valid if the end was planned in advance."
     return text
 
 
@@ -71,9 +71,10 @@ def waiting_for(result: TestResult) -> str | None:
 def why_incomparable(metrics: Sequence[str]) -> str:
     """Says why selective or blocked labels keep these metrics from being tested, and what to do."""
     return (
-        f"The model's score decides which cases get a label, so the labelled cases misstate {', '.join(metrics)} in "
-        "each arm, and could favour the wrong one. Label a random sample at every score, blocked cases too. Give each "
-        "outcome a `weight` of 1 over its chance of a label, and set a new `start`. Or test a business value."
+        f"The model's score decides which cases get a label. That biases {', '.join(metrics)} in each arm, so the "
+        "wrong arm could win. To fix this, label a random sample at every score, including blocked cases. Give each "
+        "outcome a `weight` of 1 / (its probability of being labelled), and set a new `start`. You can also test a "
+        "business value instead."
     )
 
 
@@ -81,7 +82,7 @@ def _missing_arms(arms: list[str], has_traffic: Bools, outside: int) -> str:
     missing, seen = ", ".join(compress(arms, ~has_traffic)), ", ".join(compress(arms, has_traffic))
     text = f"Waiting for predictions of {missing or f'an arm other than {seen}'}."
     if outside:
-        text += f" {outside:,} predictions are of other arms."
+        text += f" {outside:,} predictions belong to arms that are not in the experiment."
     if missing and seen:
         text += f" The arms seen are {seen}."
     return text
@@ -92,9 +93,9 @@ def _mismatch(test: SampleRatioTest, arms: list[str]) -> str:
     listed = ", ".join(f"{arm} has {share:.1%} (planned {planned:.1%})" for arm, share, planned in shares)
     by_weight = "" if np.allclose(test.shares, test.units / test.units.sum()) else " by weight"
     return (
-        f"Of {test.units.sum():,.0f} units{by_weight}, {listed}. That is not chance, so there is no verdict. Look for "
-        "an arm that loses events. After a roll-out, set `end` to when that began; after a ramp, a new `start` begins "
-        "afresh."
+        f"Of {test.units.sum():,.0f} units{by_weight}, {listed}. This is too far from the planned split to be chance, "
+        "so there is no verdict. Look for an arm that loses events. If you rolled out one arm, set `end` to when the "
+        "rollout began. If you changed the split, set a new `start`."
     )
 
 
@@ -126,7 +127,7 @@ def _guardrail_caveats(analysis: InterimAnalysis, arms: list[str]) -> list[str]:
     if thin := [names[metric] for metric in sorted(untested) if names[metric] not in incomparable]:
         caveats.append(f"There is too little data to check {', '.join(thin)}.")
     if incomparable:
-        caveats.append(f"The labels are selective, so {', '.join(incomparable)} could not be checked.")
+        caveats.append(f"Labels depend on the score, so {', '.join(incomparable)} could not be checked.")
     return caveats
 
 
@@ -146,8 +147,8 @@ def _undecided(analysis: InterimAnalysis) -> str:
         return _collecting(analysis)
     name = analysis.settings.metrics[0]
     if any(_is_held_back(by_metric[0], analysis.alpha_per_test) for by_metric in analysis.results.values()):
-        gap = f"The arms are a little apart in {analysis.settings.covariates[name]}, which may well be chance."
-        return f"No verdict on {name} so far. {gap} While that lasts, a verdict needs the unadjusted test to agree."
+        gap = f"The arms differ a little in the covariate {analysis.settings.covariates[name]}, possibly by chance."
+        return f"No verdict on {name} so far. {gap} While they differ, the test without the covariate must agree too."
     return f"No verdict on {name} so far."
 
 
@@ -172,7 +173,7 @@ def _collecting(analysis: InterimAnalysis) -> str:
     many_predictions = MAX_PREDICTIONS_PER_CASE * max(control + challenger, MIN_CASES)
     lacks_cases = contrast.insufficient[0] == InsufficientData.CASES
     if lacks_cases and analysis.mature_allocation.predictions.sum() > many_predictions:
-        text += " Most mature predictions do not count for it, as when they lack a score or an outcome."
+        text += f" Most mature predictions do not count towards {name}. They may lack a score or an outcome."
     return text
 
 

@@ -55,7 +55,7 @@ class DashboardInstaller:
         earlier = [installed for installed in self._installed.values() if installed]
         if any(installed.meta.provisioned for installed in earlier):
             raise UserError(
-                f"Grafana at {address} loads these dashboards from files, and lets nothing else replace them. "
+                f"Grafana at {address} loads these dashboards from files, so its API cannot replace them. "
                 "Update those files, or remove them from its provisioning."
             )
         histories = [source for source in sources if source.name.startswith(HISTORY_NAME)]
@@ -145,7 +145,7 @@ def _choose_data_source(
     defaults = [source for source in sources if source.is_default]
     candidates = [source for source in sources if source.uid in used] or defaults or sources
     if len(candidates) > 1:
-        raise UserError(f"Say with --datasource which Prometheus scrapes the daemon; Grafana has {names}.")
+        raise UserError(f"Use --datasource to choose the Prometheus that scrapes the daemon; Grafana has {names}.")
     return candidates[0] if candidates else None
 
 

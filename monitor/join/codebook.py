@@ -28,7 +28,7 @@ from monitor.tasks.quantiles import MAX_LEVEL_SETS, level_sets
 MAX_VALUES = 256
 """A business value's code is one byte. Values that were removed keep their codes, and so count too."""
 _FIXED_IF_ABSENT = {"labels.join_on": "id", "labels.applies_to": "all"}
-"""What a state that was stored before these settings existed has for them."""
+"""The values of these settings in a state that was stored before they existed."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Codebook:
         all_levels = [*(version.levels for version in schema.settings_versions), settings.ml_task.levels]
         level_history = tuple(dict.fromkeys(filter(None, all_levels)))
         if len(level_sets(level_history)) > MAX_LEVEL_SETS:
-            changed.append(f"it would have had more than {MAX_LEVEL_SETS:,} sets of `quantiles` in all")
+            changed.append(f"it would have more than {MAX_LEVEL_SETS:,} sets of `quantiles`, counting earlier ones")
         if changed:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "
@@ -219,8 +219,8 @@ def _conflicts(schema: StoredSchema, fixed: dict[str, str], redefined_values: li
     for name in redefined_values:
         yield f"the value {name} had another `combine` or `absent`"
     if len(schema.values) > MAX_VALUES:
-        yield f"it would have had more than {MAX_VALUES} values in all"
+        yield f"it would have more than {MAX_VALUES} values, counting removed ones"
     if len(schema.definitions) > MAX_DEFINITIONS:
-        yield f"its `metrics` would have had more than {MAX_DEFINITIONS} definitions in all"
+        yield f"its `metrics` would have more than {MAX_DEFINITIONS} definitions, counting earlier ones"
     if len(schema.features) > MAX_STORED_FEATURES:
-        yield f"it would have had more than {MAX_STORED_FEATURES - 1} features in all"
+        yield f"it would have more than {MAX_STORED_FEATURES - 1} features, counting removed ones"

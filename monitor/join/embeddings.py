@@ -251,7 +251,7 @@ def _is_held_out(hashes: Array) -> Bools:
 
 
 def _suits(projection: Projection, vectors: Array) -> bool:
-    """Says whether the vectors have the projection's length, and have outgrown the bins of none of its scores."""
+    """Says whether the vectors have the projection's length, and fit within the bins of all its scores."""
     if vectors.shape[1] != projection.length:
         return False
     scores = projection.components(vectors)[1:]

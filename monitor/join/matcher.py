@@ -21,7 +21,7 @@ from monitor.join.records import OUTCOME_FIELD, deadlines
 
 @dataclass(frozen=True)
 class Match:
-    """What some new records change. The two arrays describe the outcome fields that each method of `Matcher` names."""
+    """What some new records change. Each method of `Matcher` says which outcome fields the two arrays describe."""
 
     changes: Sequence[RowChange]
     needed_until: Ints

@@ -1,4 +1,4 @@
-"""Chooses the predictions that a sample takes after its sampling period, while it is still too small."""
+"""Extends the sampling period of a feature or an embedding until its sample has the minimum size."""
 
 import numpy as np
 

@@ -148,7 +148,7 @@ def _lowest_hashes(pieces: Array) -> Array:
 
 
 def _are_kept(heads: Array) -> Bools:
-    """Marks the vectors that fit, as the versions take turns to add their lowest hash. A duplicate does not."""
+    """Marks the vectors that fit, without duplicates. The versions take turns, each adding its lowest hash."""
     order = np.lexsort((heads["version_hash"], heads["id_hi"], heads["version"]))
     order = order[run_starts(*(heads[name][order] for name in ("version", "id_hi", "version_hash")))]
     versions = heads["version"][order]

@@ -39,7 +39,7 @@ MAX_SEARCHED_ROWS = 20_000
 MIN_GROWTH = 1.25
 """A slice has grown if its share of the predictions is this many times the usual one."""
 _MAX_CLASSES_APART = 32
-"""Adjusted weights are worked out for each class served, but the classes from this one on share theirs."""
+"""Adjusted weights are computed for each class served, up to this many. Later classes share one set of weights."""
 
 
 class MeasuredSlice(NamedTuple):
@@ -112,7 +112,7 @@ class Explainer:
     def _measured(self, found: FoundSlice, past: Rows, now: Rows, past_rows: int) -> MeasuredSlice | None:
         """Returns a slice's figures, unless the metric itself is undefined there or is no worse.
 
-        A slice that the past hardly had, such as a newly missing value, is held against all the past rows. A slice
+        A slice that the past hardly had, such as a newly missing value, is compared with all past rows. A slice
         must have fallen half as far as all traffic, or have grown. Otherwise labels that are wrong everywhere would be
         blamed on the cases that the model always missed.
         """

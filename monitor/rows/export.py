@@ -112,7 +112,7 @@ def export_rows(
         if min(scan.matched, limit or scan.matched) > most:
             files = "" if to != "json" else ", or ask for CSV or Parquet"
             remedy = f"Shorten the period with `from` and `to`, or set `limit`{files}"
-            raise UserError(f"More than {most:,} rows match, which is the most for this model in one answer. {remedy}.")
+            raise UserError(f"More than {most:,} rows match, which is the maximum per request. {remedy}.")
         if order == "ts" and len(keys[0]) == limit:
             continue  # The later chunks are only counted.
         rank = -np.nan_to_num(losses(settings, rows), nan=-np.inf) if order == "loss" else np.zeros(len(rows))

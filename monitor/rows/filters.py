@@ -45,7 +45,7 @@ class Condition:
     wants_unrecorded: bool = False
 
     def matches(self, rows: Rows) -> Bools:
-        """Marks the rows that meet the condition. Nothing is known of an unrecorded value, so it meets no other."""
+        """Marks the rows that meet the condition. An unrecorded value matches only `__unrecorded__`."""
         unrecorded = self.field.unrecorded(rows)
         if self.wants_unrecorded:
             return (np.zeros(len(rows), bool) if unrecorded is None else unrecorded) ^ self.is_negated
@@ -63,7 +63,7 @@ def parse_condition(text: str, fields: Mapping[str, Field]) -> Condition:
     if not names:
         if found := _OPERATOR.search(stripped):
             raise unknown_field("where", stripped[: found.start()], fields)
-        raise UserError(f"where: {short_repr(text)} is no condition. Write it like country=BR or amount>=100.")
+        raise UserError(f"where: {short_repr(text)} is not a condition. Write it like country=BR or amount>=100.")
     field = fields[max(names, key=len)]
     found = _OPERATOR.match(stripped, len(field.name))
     assert found

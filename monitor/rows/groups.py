@@ -127,7 +127,7 @@ def _time_edges(first: int, last: int, step: int | None) -> Floats:
     least = (last - first) // STEPS
     step = step or next((each for each in _STEPS if each >= least), ceil(least, DAY))
     if (count := last // step - first // step + 1) > MAX_STEPS:
-        raise UserError(f"step: it divides the rows' time into {count:,} steps, and the most is {MAX_STEPS:,}.")
+        raise UserError(f"step: it divides the rows' time into {count:,} steps; the maximum is {MAX_STEPS:,}.")
     return ((first // step + np.arange(count + 1)) * step).astype(np.float64)
 
 

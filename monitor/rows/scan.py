@@ -123,7 +123,7 @@ class Scan:
 
     @property
     def notes(self) -> list[str]:
-        """Says why rows that the reader may expect are not there."""
+        """Explains why some rows that the user may expect are missing."""
         if not self._source.settings.rows.per_day:
             return ["The model keeps no rows: `rows` is off, or the daemon is open to the network with no `token`."]
         notes = []
@@ -151,18 +151,20 @@ class Scan:
         return chosen
 
     def _plan(self, row_bytes: int) -> tuple[list[tuple[int, int]], int]:
-        """Divides the period into runs of days, and estimates the bytes of all. Raises UserError if they are many."""
+        """Divides the period into runs of days, and estimates the bytes of all. Raises UserError past a limit."""
         start = MIN_TIME if self._query.start is None else self._query.start
         end = MAX_TIME if self._query.end is None else self._query.end
         by_day = _rows_by_day(self._source.shards, start, end)
         remedy = "Shorten the period with `from` and `to`."
         if by_day.total() > MAX_ROWS:
-            raise UserError(f"The period has about {by_day.total():,} rows, and a query reads {MAX_ROWS:,}. {remedy}")
+            raise UserError(
+                f"The period has about {by_day.total():,} rows, and a query reads at most {MAX_ROWS:,}. {remedy}"
+            )
         periods: list[tuple[int, int]] = []
         filled = CHUNK_BYTES
         for day, rows in sorted(by_day.items()):
             if (size := rows * row_bytes) > MAX_BYTES_A_DAY:
-                limit = f"{MAX_BYTES_A_DAY >> 20} MiB of a day"
+                limit = f"at most {MAX_BYTES_A_DAY >> 20} MiB of a day"
                 raise UserError(
                     f"{iso(day * DAY)[:10]} has {size >> 20:,} MiB of rows; a query reads {limit}. {remedy}"
                 )

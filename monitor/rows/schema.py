@@ -4,7 +4,7 @@ Rows are stored as two streams, which a reader joins by `key`:
 
 - `predictions` has one entry for each kept prediction, which never changes.
 - `outcomes` has *revisions*. A revision is all that is in effect for one prediction after a change, and the last
-  revision of a key stands. Its `ts` is the start of its prediction's day.
+  revision of a key counts. Its `ts` is the start of its prediction's day.
 
 A block lacks the columns that the model did not have when the block was written. Those read as null.
 """

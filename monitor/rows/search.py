@@ -19,19 +19,19 @@ from monitor.stats.concentration import NOW, Contrast, LossChange
 
 MAX_SLICES = 3
 ALPHA = 0.01
-"""The most chance of a false claim among the slices of one field, and likewise among those of two."""
+"""The maximum probability of reporting a false slice. Slices of one field and of two fields each get this much."""
 MIN_ROWS = 20
 """A slice needs this effective number of rows, so it never singles out one case."""
 MIN_SHARE = 0.2
 """A slice that holds less of the added loss explains too little, however many rows show it."""
 MIN_LIFT = 3
-"""A slice must have added this many times as much loss as the rest, each for its fair share."""
+"""Relative to its fair share, a slice must have added this many times as much loss as the other rows."""
 MIN_SHARE_OF_PARENT = 0.6
 """A pair must keep this share of the added loss of either condition alone."""
 MAX_ROWS_OF_PARENT = 2 / 3
 """A pair may have at most this share of the rows of either condition alone."""
 ANCHORS = 5
-"""The number of fields within whose best condition a second one is sought."""
+"""A second condition is sought within the best condition of each of this many fields."""
 TWO_ENDS_COST = 6
 """A range with two ends must explain this much more of the sum of squares than an open one, to be chosen over it."""
 

@@ -91,14 +91,14 @@ class Outputs:
 
 
 class Meaning(NamedTuple):
-    """The field that a model server's unnamed answer is. With an `entry`, the field is at that index of it."""
+    """Names the field that a model server's unnamed answer fills. `entry` is the field's index in that answer."""
 
     field: str
     entry: int | None = None
 
 
 def sole_value(answer: object) -> tuple[object, int | None]:
-    """Returns the value in a list of one with its index, and any other answer as it is."""
+    """Unwraps a list of one value: [0.7] gives (0.7, 0), and 0.7 gives (0.7, None)."""
     return (answer[0], 0) if isinstance(answer, list) and len(answer) == 1 else (answer, None)
 
 
@@ -127,7 +127,7 @@ class Task:
     value_names: tuple[str, ...] = ()  # the model's business values
     custom: tuple[CustomMetric, ...] = ()  # the model's `metrics`
     adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
-    reference_groups: ReferenceGroups = ()  # likewise, and only with `fairness`
+    reference_groups: ReferenceGroups = ()  # only the task of a `ModelView` with `fairness` has any
 
     catalogue: ClassVar[Sequence[Metric]] = ()
     """The task's metrics. A name that ends in `_at_k` expands to one metric per cut-off."""
@@ -228,7 +228,7 @@ class Task:
         builder.add(Stat.LABELLED)
 
     def add_labels_by_output(self, builder: DeltaBuilder, cases: Cases) -> None:
-        """Adds what it takes to weight these labels by their scores later, if `add_labels` does not keep that."""
+        """Adds the cells that are needed to weight these labels by score later, if `add_labels` has none."""
 
     def custom_strata(self, served: Array, output: Array) -> Ints:
         """Returns each prediction's stratum in a custom metric's cells, by which selective labels are corrected."""
@@ -254,7 +254,7 @@ class Task:
         return self.with_references(cells)
 
     def with_references(self, cells: Cells) -> Cells:
-        """Gives each segment of `reference_groups` what its ratios need to know of its reference group."""
+        """Copies to each segment of `reference_groups` the reference group's cells that its ratios need."""
         return cells
 
     def adjusted_stats(self, cells: Cells) -> GroupedStats:

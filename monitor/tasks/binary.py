@@ -171,7 +171,7 @@ _METRICS = (
     Metric("auc", "higher", "share", classifier.AUC_HELP,
            lambda stats: stats.auc, support=rarest_class_count, estimable=True, chance=0.5,
            error_bound=lambda stats: stats.auc_error_bound, linearization=from_scores(scores.auc_influences)),
-    Metric("average_precision", "higher", "share", "Mean precision at the score of each positive",
+    Metric("average_precision", "higher", "share", "Area under the precision-recall curve",
            _of_scores(scores.average_precision), support=rarest_class_count, estimable=True,
            linearization=from_scores(scores.average_precision_influences)),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
@@ -188,7 +188,7 @@ _METRICS = (
            from_confusion(confusion.positive_rate), estimable=True),
     Metric("selection_rate", None, "share", "Share of predictions that are positive, labelled or not",
            _selection_rate, binomial=True, needs_labels=False, reserved=False),
-    Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
+    Metric("calibration_ratio", None, "number", "Mean score divided by the positive rate. A calibrated model has 1",
            _of_scores(scores.calibration_ratio), needs_probabilities=True),
 )
 # fmt: on

@@ -45,10 +45,10 @@ UNSEEN_LOG_LOSS = 4
 """The log loss of a mistake that an adjusted sample may lack: one that was given a probability of about 2%."""
 _EPSILON = np.finfo(np.float64).eps
 
-PRECISION_HELP = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
-RECALL_HELP = "Share of the cases of a class that were found: the positive class, or the mean over classes"
-F1_HELP = "Harmonic mean of precision and recall: of the positive class, or the mean over classes"
-AUC_HELP = "Area under the ROC curve; with several classes, the mean of each against the rest"
+PRECISION_HELP = "Share of positive predictions that were right. With several classes, the mean over the classes"
+RECALL_HELP = "Share of positives that were predicted positive. With several classes, the mean over the classes"
+F1_HELP = "Harmonic mean of precision and recall. With several classes, the mean over the classes"
+AUC_HELP = "Area under the ROC curve. With several classes, the mean of each class's one-vs-rest AUC"
 LOG_LOSS_HELP = "Mean negative logarithm of the probability given to the true class"
 
 
@@ -128,7 +128,7 @@ SHARED_METRICS = (
     Metric("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
            from_confusion(confusion.balanced_accuracy), support=rarest_class_count, estimable=True,
            linearization=from_matrix(confusion.balanced_accuracy_gradient)),
-    Metric("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
+    Metric("mcc", "higher", "number", "Matthews correlation of the predicted class with the label, from -1 to 1",
            from_confusion(confusion.mcc), support=rarest_class_count, estimable=True,
            linearization=from_matrix(confusion.mcc_gradient)),
 )
@@ -184,7 +184,7 @@ class Classifier(Task):
         raise NotImplementedError
 
     def lacks_labels_of(self, cells: Cells, groups: Ints, served: Ints) -> Bools:
-        """Marks the groups that served a class and have no label for it, if their metrics cannot do without one."""
+        """Marks the groups that served a class and have no label for it, if their metrics need such labels."""
         return np.zeros(len(groups), bool)
 
     def tie_breakers(self, output: Floats, threshold: float) -> Array:

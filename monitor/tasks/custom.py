@@ -159,7 +159,7 @@ def _estimate(definition: Definition, code: int, stats: GroupedStats) -> Estimat
 
 
 def _unseen_squares(definition: Definition, stats: GroupedStats, squared: GroupedHistogram) -> weighted_means.Unseen:
-    """Allows for one more of the labelled rows that stand for many, as the confusion matrix does. See `CAVEAT`."""
+    """Allows for one more heavily weighted row than the sample has, as the confusion matrix does. See `CAVEAT`."""
     if not stats.caveats:
         return weighted_means.Unseen(np.zeros((len(stats), 0)), squared.cell * 0)
     by_class = stats.caveats.unseen_squares(len(stats.classes))

@@ -83,7 +83,7 @@ def parse(expression: str) -> Tree:
     """Returns the parse tree, which spaces and comments do not change. Raises ValueError for bad syntax."""
     tree: Tree = json.loads(_serialized(expression), object_hook=_without_places)
     if tree["error"]:
-        raise ValueError(f"this is no SQL expression: {tree['error_message']}")
+        raise ValueError(f"this is not a SQL expression: {tree['error_message']}")
     node: Tree = tree["statements"][0]["node"]["select_list"][0]
     return node
 
@@ -158,7 +158,7 @@ def _check_function(name: str) -> None:
     if name in _ALLOWED_BY_NAME:
         return
     if name not in _catalogue():
-        raise ValueError(f"DuckDB has no function {name} of one row")
+        raise ValueError(f"DuckDB has no scalar function {name}")
     kinds, stabilities, types = _catalogue()[name]
     if "aggregate" in kinds:
         raise ValueError(f"{name} is an aggregate; write the value of one row, and the monitor takes the mean")

@@ -29,7 +29,7 @@ GROUP_UNITS = Statistic(code=62, bits={"probe": 1, "stratum": 2, "unit_group": 6
 """Counts a group's rows by unit group, as UNIT_SUMS does those of all traffic. Its columns stay 0."""
 _COPIED = PREDICTIONS, SCORE, CAVEAT, GROUP_UNITS
 UNEVEN_LABELS_Z = 4
-"""A group's labels cannot stand for it if their share of positive predictions is this many standard errors off."""
+"""A group's labels are biased if their share of positive predictions is this many standard errors from the group's."""
 
 RATIOS = {rate: f"{rate}_ratio" for rate in ("selection_rate", "recall", "false_positive_rate", "precision")}
 """The name of each ratio's metric, by the rate that it compares."""
@@ -106,7 +106,7 @@ def _references(stats: BinaryStats) -> tuple[BinaryStats, Bools]:
 
 
 def _has_uneven_labels(stats: BinaryStats) -> Bools:
-    """Marks the groups whose labels clearly favour one class served, in a way that no adjustment has mended.
+    """Marks the groups whose labels clearly favour one class served, and that no adjustment has corrected.
 
     A segment takes the adjustment of all traffic, which is wrong if its cases get labels by another rule. And before
     any adjustment is learned, labels of only the approved cases would give every group a recall of 1.

@@ -56,8 +56,8 @@ class Metric:
     watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
     label_power: int = 0  # an error grows with this power of the labels' size: 1 for RMSE, and 2 for MSE
     chance: float | None = None  # the score of a model that guesses, if that is the same for any mix of cases
-    nominal: float | None = None  # what the model promises, as a coverage of 0.8. A move towards it is no drop
-    traded_for: str = ""  # the coverage that a width buys. The drop check judges the two together
+    nominal: float | None = None  # the target, such as a coverage of 0.8. A move towards the target is not a drop
+    traded_for: str = ""  # for a width, the name of its coverage. The drop check judges the two together
     meaning: str = ""  # the settings that say what the name measures. Experiments and alerts end if they change
     proxy: Proxy | None = None  # shows how much repeated units widen the metric's intervals and checks
     compares_groups: bool = False  # a fairness ratio: only a segment that has a reference group has this metric
@@ -149,7 +149,7 @@ class GroupedStats:
 
     @cached_property
     def caveats(self) -> Caveats | None:
-        """What the adjustments say of the groups, or None if they say nothing."""
+        """The caveats that the adjustments wrote, or None if they wrote none."""
         return Caveats(self.histogram(CAVEAT), self.labelled_top) if CAVEAT.code in self._statistic_codes else None
 
     @property

@@ -155,7 +155,7 @@ _METRICS = (
              support=rarest_class_count, estimable=True,
              linearization=from_matrix(partial(confusion.macro_gradient, share_actual=share)))
       for name, (share, text) in _AVERAGED.items()),
-    *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their labels",
+    *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their number of labels",
              from_confusion(confusion.weighted, share), estimable=True)
       for name, (share, _) in _AVERAGED.items()),
     *(Metric(f"{name}_micro", "higher", "share", f"The {name} of all classes pooled, which equals accuracy",

@@ -23,9 +23,9 @@ from monitor.tasks.classifier import ClassifierStats
 from monitor.tasks.metric import Metric
 
 FAMILIES = {
-    "recall_at_fpr": "Share of the positives that are found at the threshold that gives this false-positive rate",
-    "precision_at_top": "Share of positives among this share of the cases, those with the highest scores",
-    "recall_at_top": "Share of the positives that are among this share of the cases, those with the highest scores",
+    "recall_at_fpr": "Recall at the threshold that gives this false-positive rate",
+    "precision_at_top": "Precision if only this top share of the scores were predicted positive",
+    "recall_at_top": "Recall if only this top share of the scores were predicted positive",
 }
 """The Prometheus families with their help. A family's last word is the label that tells its metrics apart."""
 

@@ -185,10 +185,10 @@ def overall_metrics(levels: Sequence[int], sets: LevelSets) -> Iterator[Metric]:
         partial(_mean_of_set, Kind.PINBALL, sets.index(levels)), unbounded_mean=True, label_power=1)
     if len(levels) > 1:
         yield of_set(Kind.INSIDE, ends)(
-            "interval_coverage", "higher", "share", "Share of labels from the lowest quantile to the highest",
+            "interval_coverage", "higher", "share", "Share of labels between the lowest and the highest quantile",
             partial(_interval_coverage, sets.index(ends)), binomial=True, nominal=(ends[1] - ends[0]) / LEVELS)
         yield of_set(Kind.WIDTH, ends)(
-            "interval_width", "lower", "label", "Mean gap from the lowest quantile to the highest, labelled or not",
+            "interval_width", "lower", "label", "Mean gap between the outermost quantiles, labelled or not",
             partial(_mean_of_set, Kind.WIDTH, sets.index(ends)), unbounded_mean=True, label_power=1,
             needs_labels=False, traded_for="interval_coverage")
     # fmt: on

@@ -113,7 +113,7 @@ def decode_forecasts(reader: OutputReader, levels: Sequence[int]) -> Outputs:
     for row in np.flatnonzero(has_wrong_length & lacks_point).tolist():
         detail = f"{reader.place('quantiles')}: {lengths[row]} numbers for {len(levels)} quantiles"
         reader.reject(row, "bad_quantiles", detail)
-    lacking = "median" if MEDIAN in levels else "median could stand in, since the setting `quantiles` lacks 0.5"
+    lacking = "median" if MEDIAN in levels else "median to use instead, since the setting `quantiles` lacks 0.5"
     for row in np.flatnonzero(lacks_point).tolist():
         reader.reject(row, "missing_output", f"the prediction has no {reader.place('prediction')}, and no {lacking}")
     output = as_output(point, levels, values)

@@ -73,13 +73,13 @@ def _mean_over_lists(name: str, metric: int, text: str) -> Metric:
 
 # fmt: off
 _METRICS = (
-    _mean_over_lists("precision_at_k", PRECISION, "Share of the first k places that hold a relevant item"),
-    _mean_over_lists("recall_at_k", RECALL, "Share of the relevant items that are in the first k places"),
-    _mean_over_lists("ndcg_at_k", NDCG, "Discounted gain of the first k places, over that of the best order"),
-    _mean_over_lists("map_at_k", MAP, "Mean precision at each relevant item, counting 0 past place k"),
-    _mean_over_lists("mrr_at_k", MRR, "One over the place of the first relevant item, or 0 past place k"),
+    _mean_over_lists("precision_at_k", PRECISION, "Share of the top k positions that have a relevant item"),
+    _mean_over_lists("recall_at_k", RECALL, "Share of the relevant items that are in the top k"),
+    _mean_over_lists("ndcg_at_k", NDCG, "Discounted cumulative gain of the top k, divided by that of the ideal order"),
+    _mean_over_lists("map_at_k", MAP, "Mean average precision. A relevant item outside the top k counts as 0"),
+    _mean_over_lists("mrr_at_k", MRR, "Mean of 1 / the rank of the first relevant item, or 0 outside the top k"),
     _mean_over_lists("hit_rate_at_k", HIT_RATE,
-                     "Share of lists with a relevant item in the first k places; of clicks, the click-through rate"),
+                     "Share of lists with a relevant item in the top k. For clicks, this is the click-through rate"),
 )
 # fmt: on
 

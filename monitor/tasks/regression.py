@@ -194,16 +194,16 @@ _METRICS = (
     Metric("bias", None, "label", "Mean of prediction minus label", _bias, watched=False),
     Metric("r2", "higher", "number", "Share of the variance of the labels that the predictions explain", _r2,
            watched=False),
-    Metric("mape", "lower", "number", "Mean absolute error as a fraction of the label, without zero labels", _mape,
+    Metric("mape", "lower", "number", "Mean of |error| / |label|. Labels of zero are left out", _mape,
            linearization=mean(_row_relative_error), unbounded_mean=True),
     Metric("wape", "lower", "number", "Sum of the absolute errors as a fraction of the sum of the absolute labels",
            _wape, reserved=False),
-    Metric("median_ape", "lower", "number", "Median absolute error as a fraction of the label, without zero labels",
+    Metric("median_ape", "lower", "number", "Median of |error| / |label|. Labels of zero are left out",
            lambda stats: quantile(stats.relative_errors, 0.5)),
     *(Metric(f"abs_error_p{p}", "lower", "label", f"The absolute error that {p}% of predictions stay within",
              _error_quantile(p / 100), label_power=1)
       for p in (50, 90, 99)),
-    *(Metric(f"within_{p}pct", "higher", "share", f"Share of predictions within {p}% of a label that is not zero",
+    *(Metric(f"within_{p}pct", "higher", "share", f"Share of predictions within {p}% of a nonzero label",
              partial(_share_within, limit=p / 100), linearization=mean(partial(_row_within, limit=p / 100)))
       for p in (10, 20)),
 )

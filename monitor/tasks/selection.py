@@ -35,7 +35,7 @@ from monitor.tasks.strata import BinTable
 NEARLY_ALL = 0.98
 """A version whose every class has labels for this share of its predictions is not weighted for the missing ones."""
 MIN_LABELS_ALONE = 100
-"""In a multiclass model, the classes that have and should have fewer labels than this share their strata."""
+"""In a multiclass model, classes share their strata if both their actual and expected labels are fewer than this."""
 UNUSUAL_Z = 4
 """A class whose number of labels is this many standard errors from its share of them has its own strata even so."""
 STILL_BLOCKED_Z = 2.5
@@ -65,7 +65,7 @@ class SelectionAdjustment:
             by_score = self.by_score and not (given and make_up_for_sampling(rows, given.where(own)))
             weights[own], gaps[own] = self._correct(rows, by_score, clump)
             if by_score and _lacks_labels(rows):
-                continue  # Factors that take the labels up to all predictions serve any weights.
+                continue  # These factors scale the labels up to all predictions, whatever the user's weights.
             if summed is not table:
                 weights[own] = _beside_given_weights(weights[own], rows, summed.where(own), gaps[own])
             elif given:
@@ -205,6 +205,6 @@ def _beside_given_weights(factors: Floats, rows: BinTable, summed: BinTable, gap
 
 
 def _lacks_labels(table: BinTable) -> bool:
-    """Says whether the version has labels, but too few in some class to take them for all."""
+    """Says whether the version has labels, but some class has them for under NEARLY_ALL of its predictions."""
     labelled, labellable = (np.bincount(table.served, each) for each in (table.labelled, table.labellable))
     return bool(labelled.any() and (labelled < NEARLY_ALL * labellable).any())

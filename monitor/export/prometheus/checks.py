@@ -14,51 +14,51 @@ from monitor.report.build import ModelTimes
 from monitor.report.schema import DriftReport, ModelReport, VersionReport
 from monitor.tasks.metric import Metric
 
-HELD = Family("metric_alerts_held", "1 while the version's mature windows lack too many labels to be judged")
+HELD = Family("metric_alerts_held", "1 while the version's metric alerts are paused because labels are missing")
 WATCHED = {
-    "baseline": Family("baseline", "What the baseline leads one to expect of a metric in the mature window"),
-    "detectable_drop": Family("detectable_drop", "The smallest drop from that which would raise an alert now"),
+    "baseline": Family("baseline", "The expected value of a metric in the mature window"),
+    "detectable_drop": Family("detectable_drop", "The smallest drop from the expected value that would alert now"),
 }
 DRIFT = {
-    "distance": "How far the distribution is from its baseline; it reads as a shift in standard deviations",
-    "limit": "The distance past which it has drifted",
+    "distance": "The distance of the distribution from its baseline, comparable to a shift in standard deviations",
+    "limit": "The distance above which the distribution counts as drifted",
     "psi": "The population stability index against the baseline",
     "jensen_shannon": "The Jensen-Shannon distance from the baseline, from 0 to 1",
     "ks": "The Kolmogorov-Smirnov statistic against the baseline, at the edges of the bins",
     "wasserstein": "The Wasserstein distance from the baseline, between the bins, in the feature's unit",
     "missing_rate": "The share of values that are missing",
     "baseline_missing_rate": "The share of values that were missing in the baseline",
-    "unseen_rate": "The share of values that the baseline never had",
+    "unseen_rate": "The share of values that never occurred in the baseline",
 }
 SHARE = Family("drift_share", "The share of the values in one bin, now or in the baseline")
 
-VERDICT = Family("experiment_verdict", "1 for the experiment's verdict, and 0 for the others")
+VERDICT = Family("experiment_verdict", "1 for the experiment's current verdict, and 0 for every other verdict")
 WINNER = Family("experiment_winner", "1 for the arm that has won")
 TIME_LEFT = Family("experiment_time_left_seconds", "How much longer the experiment is expected to need")
 WARNING = Family("experiment_warning", "1 for each kind of warning that the report has for the experiment")
-AA_QUIET = Family("experiment_aa_quiet", "1 while the two halves of the control show no difference")
+AA_QUIET = Family("experiment_aa_quiet", "1 while the A/A test finds no difference between two halves of the control")
 IN_TWO_ARMS = Family("experiment_units_in_two_arms", "Units that were seen in more than one arm")
 PREDICTIONS = Family("experiment_predictions", "The arm's predictions, mature or not")
 UNITS = Family("experiment_units", "The units that were first seen in the arm")
 PLANNED = Family("experiment_planned_share", "The share of units that the arm should have")
-ARM_SHARE = Family("experiment_share", "The share of units that the sample-ratio check finds in the arm, by weight")
-MISMATCH = Family("experiment_sample_ratio_mismatch", "1 while the arms' shares are not those planned")
-MISMATCH_P = Family("experiment_sample_ratio_p", "The p-value of the arms' shares against the plan, valid at any time")
+ARM_SHARE = Family("experiment_share", "The arm's weighted share of the units in the sample-ratio check")
+MISMATCH = Family("experiment_sample_ratio_mismatch", "1 while the arms' shares differ from the planned split")
+MISMATCH_P = Family("experiment_sample_ratio_p", "The always-valid p-value of the sample-ratio check")
 AGREEMENT = Family("experiment_agreement", "How often the arm and the control give the same answer")
-CONSENSUS = Family("experiment_consensus", "A metric of the versions' vote or mean")
+CONSENSUS = Family("experiment_consensus", "A metric of the combined prediction (vote or mean) of all versions")
 METRIC_VERDICT = Family("experiment_metric_verdict", "1 for the arm's verdict on the metric")
 COMPARISON = {
     "control": "The control's value of the metric",
     "value": "The arm's value of the metric",
     "difference": "The arm's value minus the control's",
-    "low": "The lower end of the difference's interval, valid at any time",
-    "high": "The upper end of the difference's interval, valid at any time",
+    "low": "The lower bound of the difference's always-valid confidence interval",
+    "high": "The upper bound of the difference's always-valid confidence interval",
     "relative": "The difference as a fraction of the control's value",
-    "relative_low": "The lower end of that fraction's interval",
-    "relative_high": "The upper end of that fraction's interval",
-    "p": "The difference's p-value, valid at any time and corrected for all comparisons",
-    "fixed_p": "The classical p-value, uncorrected, and valid only at a planned end",
-    "detectable": "The smallest difference that the data so far would detect four times in five",
+    "relative_low": "The lower bound of the relative difference's confidence interval",
+    "relative_high": "The upper bound of the relative difference's confidence interval",
+    "p": "The difference's always-valid p-value, corrected for multiple comparisons",
+    "fixed_p": "The classical, uncorrected p-value. It is valid only at the experiment's planned end",
+    "detectable": "The smallest difference that the data so far would detect with 80% power",
     "n": "The arm's mature cases in the metric's denominator",
     "variance_saved": "The share of the difference's variance that the metric's covariate removes",
 }

@@ -20,7 +20,7 @@ from monitor.report.history import GridCursor, Segment
 from monitor.report.schema import ModelReport
 
 HISTORY = f"{PREFIX}history"
-HISTORY_HELP = "A metric by the time of the prediction, as late labels have revised it"
+HISTORY_HELP = "A metric by prediction time, including the labels that came later"
 LABELS = (NAME, "basis", "main", "metric", "model", "segment", "stat", "value", "version")
 STATS = ("value", "low", "high", "mature")
 BASES = ("mature", "provisional", "incomplete")

@@ -33,17 +33,17 @@ THIN_BELOW = 500
 WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
 WINDOW_UNLABELLABLE = Family("window_unlabellable", "Predictions in the window that can never get a label")
-WINDOW_ADJUSTED = Family("window_adjusted", "1 if the window's metrics are corrected for who gets a label")
+WINDOW_ADJUSTED = Family("window_adjusted", "1 if the window's metrics are corrected for selective labels")
 LEFT_OUT = Family("custom_metric_left_out", "Predictions in the window on which a custom metric failed or was NULL")
-MAIN = Family("main_metric", "The one metric that says best how good the model is")
-INTERVAL = Family("interval", "An end of a metric's 95% interval")
-SEGMENT_INTERVAL = Family("segment_interval", "An end of a fairness ratio's 95% interval")
-DUMMY = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
+MAIN = Family("main_metric", "The model's main quality metric, such as AUC or RMSE")
+INTERVAL = Family("interval", "The lower or upper bound of a metric's 95% confidence interval")
+SEGMENT_INTERVAL = Family("segment_interval", "A bound of a fairness ratio's 95% confidence interval")
+DUMMY = Family("trivial", "A metric's value for the best dummy predictor, such as always predicting the mean")
 OFFLINE = Family("offline", "A metric on the reference file")
 GAP = Family("offline_gap", "A metric in the mature window, minus its value on the reference file")
-GAP_INTERVAL = Family("offline_gap_interval", "An end of that gap's 95% interval")
-CONFUSION = Family("confusion", "Labelled predictions in the window, by true class and class served")
-CONFUSED = Family("most_confused", "The commonest mistakes in the window, by true class and class served")
+GAP_INTERVAL = Family("offline_gap_interval", "A bound of the offline gap's 95% confidence interval")
+CONFUSION = Family("confusion", "Labelled predictions in the window, by true class and predicted class")
+CONFUSED = Family("most_confused", "The commonest mistakes in the window, by true class and predicted class")
 CLASS_LABELLED = Family("class_labelled", "Predictions in the window whose label is the class")
 
 CASES = Family("threshold_cases", "Labelled predictions that would be tp, fp, fn or tn at the threshold")
@@ -55,8 +55,8 @@ ON_CURVE = {
     name: Family(f"curve_{name}", f"The {name.replace('_', ' ')} at a point of the ROC and precision-recall curves")
     for name in ("threshold", "precision", "recall", "false_positive_rate")
 }
-BEST = Family("best_threshold", "The threshold that does best for the goal")
-BEST_VALUE = Family("best_threshold_value", "The F1, F-beta or cost per prediction at that threshold")
+BEST = Family("best_threshold", "The score threshold that gives the best F1, F-beta or cost")
+BEST_VALUE = Family("best_threshold_value", "The F1, F-beta or cost per prediction at the best threshold")
 MEAN_SCORE = Family("calibration_mean_score", "The mean score in a tenth of the score's range")
 POSITIVE_RATE = Family("calibration_positive_rate", "The share of positive labels in a tenth of the score's range")
 CALIBRATION_CASES = Family("calibration_cases", "Labelled predictions in a tenth of the score's range")
@@ -163,7 +163,7 @@ def _all_traffic_blocks(
         class_labels = labels | {"class": name}
         series = [Series(CLASS_LABELLED, class_labels, class_figures["actual"])]
         for metric, figure in class_figures["metrics"].items():
-            family = Family(f"class_{metric}", f"The {metric} of one class against the rest")
+            family = Family(f"class_{metric}", f"The {metric} of one class against all other classes")
             series.append(Series(family, class_labels, figure["value"]))
         yield window.block(Detail.CLASSES, class_figures["actual"], series)
 

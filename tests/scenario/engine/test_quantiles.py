@@ -136,7 +136,7 @@ def test_odd_quantiles_are_counted_and_lose_no_point_prediction(tmp_path):
 
 def test_without_a_median_a_prediction_needs_its_point():
     table = pd.DataFrame({"p10": [1.0], "p90": [3.0], "label": [2.0]})
-    with pytest.raises(UserError, match="no prediction, and no median could stand in"):
+    with pytest.raises(UserError, match="no prediction, and no median to use instead"):
         monitor.evaluate(table, task="regression", quantiles=[0.1, 0.9])
 
 

@@ -260,7 +260,7 @@ def test_a_doubtful_adjustment_decides_nothing_alone(start, random, min_effect):
     assert 0 < trial.compared()["low"] < trial.compared()["high"] < 0.3
     assert (result["winner"], trial.warnings) == (None, {})
     if min_effect is None:
-        assert "needs the unadjusted test to agree" in result["summary"]
+        assert "the test without the covariate must agree" in result["summary"]
 
 
 @pytest.mark.parametrize(("effect", "winner"), [(0, None), (-0.2, "a")])

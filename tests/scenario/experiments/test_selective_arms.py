@@ -32,7 +32,7 @@ def test_a_metric_that_selective_labels_misstate_is_withheld(start, random):
     trial = start({"task": "binary"}, metrics=["accuracy"])
     result = reviewed(trial, random)
     assert (result["verdict"], result["by_day"]) == ("collecting", {"b": []})
-    assert "misstate accuracy" in result["summary"]
+    assert "biases accuracy" in result["summary"]
     assert "`weight`" in trial.warnings["selective_labels"]
     assert [trial.compared()[key] for key in ("value", "difference", "low", "fixed_p", "p")] == [None] * 4 + [1]
     trial.restart()
@@ -48,7 +48,7 @@ def test_weights_on_the_outcomes_give_the_right_winner(start, random):
 def test_a_business_value_still_decides(start, random):
     result = reviewed(start({"task": "binary", "values": ["sale"]}, metrics=["sale", "accuracy"]), random)
     assert result["winner"] == "b"
-    assert result["summary"].endswith("The labels are selective, so accuracy could not be checked.")
+    assert result["summary"].endswith("Labels depend on the score, so accuracy could not be checked.")
 
 
 @pytest.mark.parametrize("labels", [{}, {"possible_where": {"action": "allow"}}])
@@ -62,7 +62,7 @@ def test_a_model_that_blocks_what_it_flags_gets_no_verdict_on_its_labels(start, 
     )
     result = trial.hour(served, rows(id=np.flatnonzero((label == 1) & (score < 0.5)), label=1))
     assert (result["verdict"], trial.notified) == ("collecting", [])
-    assert "misstate recall, specificity" in trial.warnings["selective_labels"]
+    assert "biases recall, specificity" in trial.warnings["selective_labels"]
 
 
 def test_a_random_sample_of_labels_is_tested(start, random):

@@ -242,7 +242,7 @@ def test_only_predictions_from_the_start_to_the_end_count(start, random):
         result = trial.hour(rows(version=["a", "b"] * 100, sale=random.normal(hour, size=200)))
         assert result["ended"] == (hour >= 2)
     assert (trial.compared()["n"], trial.compared()["control"]) == (200, pytest.approx(1.5, abs=0.3))
-    assert "It has ended" in result["summary"]
+    assert "The experiment has ended" in result["summary"]
 
 
 def test_a_stray_version_holds_up_nobody(start, random):
@@ -287,7 +287,7 @@ def test_the_minimum_duration_is_time_side_by_side(start, random):
 def test_one_unit_with_much_of_an_arm_blocks_the_verdict(start, random):
     unit, trial = np.append(np.arange(2000), np.full(1500, 1)), start()
     trial.hour(rows(version=np.take(["a", "b"], unit % 2), unit=unit, sale=random.normal(3 * (unit == 1))))
-    assert "none with a quarter of its cases" in trial.compared()["waiting_for"]
+    assert "no unit making up a quarter" in trial.compared()["waiting_for"]
 
 
 def test_returning_users_from_before_the_challenger_are_said_to_blind_the_ratio_check(start):

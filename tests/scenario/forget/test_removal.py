@@ -173,7 +173,7 @@ def test_an_old_version_leaves_an_experiment_only_if_it_has_arms_of_its_own(tmp_
         for version, arm in (("v1", "a"), ("v2", "a"), ("v3", "b")):
             driver.feed(steady(4, START, version, version=version, arm=arm))
         driver.advance(hours(7))
-        with pytest.raises(UserError, match="The experiment x has summed the version v2 together with others"):
+        with pytest.raises(UserError, match="The experiment x has summed the version v2 together with other versions"):
             forget(driver, version="v2")
         forget(driver, version="v3")
         arms = driver.report()["experiments"]["x"]["traffic"]

@@ -129,7 +129,7 @@ def test_a_folder_is_found_past_the_first_page_or_inside_another(grafana, name, 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [((), "Say with --datasource which"), (("--datasource", "Loki"), "no Prometheus data source 'Loki'")],
+    [((), "Use --datasource to choose"), (("--datasource", "Loki"), "no Prometheus data source 'Loki'")],
 )
 def test_no_data_source_is_guessed(grafana, flags, words):
     grafana.sources.append(source("Mimir"))

@@ -54,7 +54,7 @@ def test_errors_by_row_agree_with_statsmodels_and_are_warned_of():
     found = estimated(columns, "unit", "time")
     assert (found.errors, found.placebo) == ("rows", None)
     assert found.estimate.se == pytest.approx(regression(columns, cov_type="HC1").bse[3])
-    assert "if they repeat, give --unit" in found.warnings[0]
+    assert "If units repeat, give --unit" in found.warnings[0]
 
 
 def test_a_series_takes_welchs_test_on_the_daily_gaps():
@@ -79,7 +79,10 @@ def test_the_interval_holds_the_truth(draw, truth):
         (lambda random: panel(random, trend=2), "moving apart before the change"),
         (lambda random: panel(random, units=15), "only 6 units"),
         (lambda random: (rows := panel(random)) | {"unit": rows["unit"] % 30}, "in both the treated and the control"),
-        (lambda random: (rows := panel(random)) | {"unit": rows["unit"] + 99 * rows["post"]}, "seen on one side only"),
+        (
+            lambda random: (rows := panel(random)) | {"unit": rows["unit"] + 99 * rows["post"]},
+            "only before or only after",
+        ),
         (lambda random: series(random, carried=0.999, days=60), "carries over from one period to the next"),
     ],
 )

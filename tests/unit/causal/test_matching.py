@@ -59,8 +59,8 @@ def test_neither_order_nor_needless_covariates_matter():
 def test_little_overlap_is_warned_of():
     columns = confounded(np.random.default_rng(0), pull=6)
     warnings = " ".join(matched(columns).warnings)
-    assert "of the treated are like no control" in warnings
-    assert "A few controls stand for most" in warnings
+    assert "rows have no similar control" in warnings
+    assert "A few controls are matched to most" in warnings
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def model(name="own", others=None, **metric):
         ("sum(amount) OVER ()", "a window function is not allowed"),
         ("pg_sleep(1)", "the macro pg_sleep"),
         ("length(repeat(country, 1000))", "any amount of memory"),
-        ("no_such(amount)", "no function no_such"),
+        ("no_such(amount)", "no scalar function no_such"),
         ("$1", "parameter is not allowed"),
     ],
 )

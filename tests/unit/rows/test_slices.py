@@ -10,7 +10,7 @@ from monitor.core.times import DAY, HOUR, iso
 from monitor.rows import scan, slices
 from monitor.rows.fields import id_field_name
 from monitor.rows.scan import RowQuery
-from tests.driver import START, Driver, values
+from tests.driver import MODEL, START, Driver, values
 from tests.unit.rows.querying import QUIET, exported, sliced, summary
 
 SETTINGS = QUIET | {
@@ -99,7 +99,7 @@ def test_conditions_choose_the_rows_that_python_does(driver, where, test):
     ("where", "message"),
     [
         ("colour=red", "no field 'colour'; they have id, "),
-        ("country", "is no condition"),
+        ("country", "is not a condition"),
         ("country=", "has no value"),
         ("amount>=lots", "'lots' is not a number"),
         ("amount>nan", "'nan' is not a number"),
