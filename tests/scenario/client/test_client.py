@@ -20,7 +20,7 @@ from tests.services.process import Process
 from tests.services.waiting import free_port, wait_for
 
 SERVICE, NOTEBOOK = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/python.md").read_text(), re.DOTALL
+    r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/http.md").read_text(), re.DOTALL
 )
 CHURN = {"models": {"churn": {"task": "binary", "features": {"age": "numeric"}}}}
 
