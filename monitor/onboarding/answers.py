@@ -48,7 +48,7 @@ def assign_answers(roles: Roles, paths: Collection[str]) -> None:
         is_score = _is_fractional(meaning.column) and (meaning.column.is_probability or has_class)
         by_role[meaning.role or ("score" if is_score else "prediction")].append(meaning)
     for role, found in by_role.items():
-        names = USUAL_NAMES[role].split()
+        names = USUAL_NAMES[role]
         found.sort(key=lambda each: (each.column.name not in names, -len(each.column.values), -len(each.column.counts)))
         roles.assign(role, [each.column for each in found])
         if doubt := _doubt(role, found, roles.size):
@@ -59,8 +59,8 @@ def assign_answers(roles: Roles, paths: Collection[str]) -> None:
 
 def _is_found_by_name(column: FieldProfile) -> bool:
     """Whether a field is left to the usual guesses: a class's probability, or the call's id, time or version."""
-    is_id = column.name in USUAL_NAMES["id"].split() and "[" not in column.path
-    return is_id or column.path.startswith("proba_") or column.name in ("ts", *USUAL_NAMES["version"].split())
+    is_id = column.name in USUAL_NAMES["id"] and "[" not in column.path
+    return is_id or column.path.startswith("proba_") or column.name in ("ts", *USUAL_NAMES["version"])
 
 
 def _is_fractional(column: FieldProfile) -> bool:
@@ -73,7 +73,7 @@ def _meanings(column: FieldProfile) -> Iterator[_Meaning]:
         yield _Meaning("", column)
         return
     if not column.lists:
-        if column.name in USUAL_NAMES["probabilities"].split():
+        if column.name in USUAL_NAMES["probabilities"]:
             yield _Meaning("probabilities", column)
         return
     lengths = {*map(len, column.lists)}
@@ -126,7 +126,7 @@ def _doubt(role: str, found: list[_Meaning], size: int) -> str:
     if len(column.values) < NEARLY_ALL * size:
         share = len(column.values) / size
         return f"only {share:.0%} of the answers have this; without this line, each usual form is recognised"
-    if len(found) > 1 and column.name not in USUAL_NAMES[role].split():
+    if len(found) > 1 and column.name not in USUAL_NAMES[role]:
         return doubt or f"several parts of the answer could be the {role}"
     return doubt
 

@@ -112,14 +112,14 @@ def apply_schema(schema: Schema, predictions: Roles, outcomes: Roles | None) -> 
     predictions.reserved["calls"] = [by_path[name] for name in (REQUEST_ID, TRACE_ID) if name in by_path]
     if outcomes and (request := by_path.get(REQUEST_ID)) and request.is_unique:
         shared = [other for other in outcomes.unassigned if other.counts.keys() & request.counts]
-        if shared and all(column.name not in USUAL_NAMES["id"].split() for column in features):
+        if shared and all(column.name not in USUAL_NAMES["id"] for column in features):
             predictions.assign("id", [request])
             outcomes.assign("id", shared[:1])
             predictions.questions["id"] = "the rows of one `log_batch` would share this; if you batch, log an id"
 
 
 def _may_have_a_role(column: FieldProfile) -> bool:
-    is_named = column.name in USUAL_NAMES["arm"].split() or "version" in column.words
+    is_named = column.name in USUAL_NAMES["arm"] or "version" in column.words
     return is_named or column.is_id or column.is_time or is_named_unit(column)
 
 

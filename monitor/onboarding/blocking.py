@@ -14,7 +14,7 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools
 from monitor.ingest import parse
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.profile import FieldProfile
+from monitor.onboarding.profile import FieldProfile, words_of
 from monitor.onboarding.roles import FEW_VALUES, Roles
 
 DECISION_NAMES = {"action", "decision", "verdict", "disposition"}
@@ -138,12 +138,12 @@ def _draft_threshold(draft: Draft, score: FieldProfile | None, is_blocked: Bools
 
 
 def _words(text: str) -> set[str]:
-    words = FieldProfile(text, 0).words
+    words = words_of(text)
     return {*words, "".join(words)}
 
 
 def _could_be_decision(column: FieldProfile) -> bool:
-    is_input = column.words[:1] == ["features"] or EARLIER_WORDS & {*column.words}
+    is_input = column.is_input or EARLIER_WORDS & {*column.words}
     return len(column.counts) <= FEW_VALUES and not (is_input or column.is_structure or column.is_time)
 
 

@@ -23,7 +23,7 @@ from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Even
 from monitor.ingest.columns import Columns
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.envelopes import message_at
-from monitor.ingest.fields import FieldMapping
+from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, FieldMapping
 from monitor.ingest.kserve.sorted_pairing import SortedPairing
 from monitor.ingest.objects import Dicts
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
@@ -40,7 +40,7 @@ OUTPUT_FIELDS = {
     "ranking": ("items",),
 }
 """The fields that can hold a model's output, by task. The usual one comes first."""
-NESTED_OBJECTS = ("features", "segments", "values")
+NESTED_OBJECTS = (*INPUT_PARENTS, *VALUE_PARENTS)
 """The objects in which a field may be, besides the top level of the event."""
 UNIT_JOIN_FIELDS = ("unit", "ts")
 """With `join_on: unit`, both kinds of event need these fields."""

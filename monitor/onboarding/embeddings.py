@@ -17,7 +17,7 @@ MIN_UNNAMED_LENGTH = 4
 EMBEDDING_WORDS = {"embedding", "embeddings", "emb", "embed", "vector", "vec"}
 OUTPUT_WORDS = {
     *ATOMIC_KEYS,
-    *USUAL_NAMES["items"].split(),
+    *USUAL_NAMES["items"],
     *USUAL_WORDS["score"],
     *USUAL_WORDS["prediction"],
     *("scores", "logits", "quantiles", "forecasts", "shap"),

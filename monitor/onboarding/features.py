@@ -94,9 +94,7 @@ def _why_no_feature(column: FieldProfile, times: dict[int, int], is_declared: bo
         "numbers with units or currency signs are not read": column.is_formatted,
         "it looks like an id": column.is_id,
         "it describes the file": column.name in NOT_FEATURES,
-        "it might be the label": column.name in USUAL_NAMES["label"].split()
-        and column.words[:1] != ["features"]
-        and not is_declared,
+        "it might be the label": column.name in USUAL_NAMES["label"] and not column.is_input and not is_declared,
         "it has one value": len(column.counts) == 1 and len(column.values) == column.size > FEW_VALUES,
         "text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
         "it follows the calendar, so each new value would look like a fault": follows_calendar(column, times),

@@ -118,10 +118,10 @@ def _by_model(
 
 
 def _draft_model(
-    draft: Draft, served: Sample, known: Sample, schema: bentoml.Schema | None
+    draft: Draft, prediction_sample: Sample, outcome_sample: Sample, schema: bentoml.Schema | None
 ) -> dict[str, tuple[Any, str]]:
     """Writes one model's settings. Returns an experiment's settings with their comments, if the events have arms."""
-    predictions, outcomes, forecast = _guess_roles(served, known, schema)
+    predictions, outcomes, forecast = _guess_roles(prediction_sample, outcome_sample, schema)
     quantiles = draft_forecast(draft, forecast, predictions, outcomes)
     task = "regression" if quantiles else guess_task(draft, predictions, outcomes)
     if task != "regression":
@@ -144,11 +144,11 @@ def _draft_model(
     times = times_by_row(predictions)
     predictions.reserved.pop("inputs", None)
     draft_features(draft, predictions, reserved | {*values}, times, schema.kinds if schema else {})
-    _draft_fields(draft, predictions, outcomes, schema, by_kind=bool(outcomes or schema or served.has_rows))
+    _draft_fields(draft, predictions, outcomes, schema, by_kind=bool(outcomes or schema or prediction_sample.has_rows))
     if schema:
         bentoml.draft_version(draft, schema, predictions)
     if outcomes:
-        ask_if_nothing_joins(draft, served, predictions, outcomes)
+        ask_if_nothing_joins(draft, prediction_sample, predictions, outcomes)
     if outcomes and outcomes.parts:
         draft_shared_actuals(draft, predictions, outcomes)
     elif outcomes and outcomes.joins_on == "unit":
@@ -174,12 +174,15 @@ def _draft_model(
 
 
 def _guess_roles(
-    served: Sample, known: Sample, schema: bentoml.Schema | None
+    prediction_sample: Sample, outcome_sample: Sample, schema: bentoml.Schema | None
 ) -> tuple[Roles, Roles | None, Forecast | None]:
     """Guesses the roles that do not depend on the task. Fields with a use of their own are set aside first."""
-    predictions, outcomes = Roles(profile(served.rows)), Roles(profile(known.rows)) if known.rows else None
+    predictions, outcomes = (
+        Roles(profile(prediction_sample.rows)),
+        Roles(profile(outcome_sample.rows)) if outcome_sample.rows else None,
+    )
     forecast = reserve_quantiles(predictions)
-    assign_answers(predictions, schema.with_role("prediction") if schema else served.answer_keys)
+    assign_answers(predictions, schema.with_role("prediction") if schema else prediction_sample.answer_keys)
     reserve_embeddings(predictions)
     reserve_horizon(predictions)
     for roles in filter(None, (predictions, outcomes)):

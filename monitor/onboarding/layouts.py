@@ -12,7 +12,7 @@ from monitor.config.source import ONE_EVENT_FORMATS, Format
 from monitor.ingest.batch import Document, Kind
 from monitor.ingest.envelopes import UNWRAPPERS
 from monitor.ingest.recognition import format_of
-from monitor.onboarding.profile import MAX_DEPTH, NEARLY_ALL, FieldProfile, profile
+from monitor.onboarding.profile import MAX_DEPTH, NEARLY_ALL, FieldProfile, name_of, profile
 from monitor.onboarding.roles import USUAL_NAMES, USUAL_WORDS
 
 TRIED_MESSAGES = 200
@@ -63,11 +63,11 @@ def _find_batch(messages: list[Document], kind: Kind) -> tuple[str | None, str]:
         for path, elements in _lists(message, "", MAX_DEPTH):
             lists[path].append(elements)
     usual = {path: found for path, found in lists.items() if 2 * len(found) > len(messages)}
-    own_names = {name for role in _ROLES[kind] for name in USUAL_NAMES[role].split()}
+    own_names = {name for role in _ROLES[kind] for name in USUAL_NAMES[role]}
     if not usual or any(column.name in own_names and "[" not in column.path for column in profile(messages)):
         return None, ""
     for path, found in usual.items():
-        name = FieldProfile(path, 0).name
+        name = name_of(path)
         if isinstance(found[0][0], dict):
             doubt = _judge_objects(name, [elements[:TRIED_ELEMENTS] for elements in found], kind)
         else:
@@ -92,7 +92,7 @@ def _judge_objects(name: str, lists: list[list[Any]], kind: Kind) -> str | None:
     if not all(isinstance(element, dict) for elements in lists for element in elements):
         return None
     columns = profile([element for elements in lists for element in elements])
-    own = [column for column in columns if column.words[:1] != ["features"]]
+    own = [column for column in columns if not column.is_input]
     has_id = any(column.is_id and column.is_unique for column in own)
     if kind == "outcome":
         return "" if any(_is_named(column, "label") for column in own) or (name in BATCH_NAMES and has_id) else None
@@ -106,7 +106,7 @@ def _judge_objects(name: str, lists: list[list[Any]], kind: Kind) -> str | None:
         return ""
     if not has_id and any(_recurs_as_items_do(column, spans) for column in own):
         return None
-    return "remove this if the list is one ranking" if name in USUAL_NAMES["items"].split() else ""
+    return "remove this if the list is one ranking" if name in USUAL_NAMES["items"] else ""
 
 
 def _judge_values(name: str, lists: list[list[Any]]) -> str | None:
@@ -122,7 +122,7 @@ def _judge_values(name: str, lists: list[list[Any]]) -> str | None:
 
 
 def _is_named(column: FieldProfile, role: str) -> bool:
-    return column.name in USUAL_NAMES[role].split() or bool(USUAL_WORDS.get(role, set()) & {*column.words})
+    return column.name in USUAL_NAMES[role] or bool(USUAL_WORDS.get(role, set()) & {*column.words})
 
 
 def _falls_in_each_list(column: FieldProfile, spans: list[tuple[int, int]]) -> bool:

@@ -92,56 +92,56 @@ def find_label(predictions: Roles, outcomes: Roles | None, is_amount: bool = Fal
     if "label" in roles.assigned:
         named = [roles.assigned["label"], *roles.alternatives["label"]]
         if output and len(named) > 1 and named[0].name != "label":
-            named.sort(
-                key=lambda column: (
-                    -abs(_correlation(output.numbers_by_row, numbers_by_prediction(column, predictions, outcomes)))
-                )
-            )
+            named.sort(key=lambda column: -_strength(column, [output], predictions, outcomes))
             roles.assigned["label"], *roles.alternatives["label"] = named
         return roles.assigned["label"]
-    rest = [
+
+    candidates = [
         column
         for column in roles.unassigned
-        if not (column.is_id or column.is_time or column.is_structure or column.words[:1] == ["features"])
+        if not (column.is_id or column.is_time or column.is_structure or column.is_input)
     ]
-    if not output or not output.is_numeric:
-        classes = output.counts.keys() if output else None
-        fitting = [
-            column
-            for column in rest
-            if (column.counts.keys() & classes if classes else outcomes and not column.is_numeric)
-        ]
+    if output and output.is_numeric:
+        fitting = _correlated_fields(candidates, output, predictions, outcomes, is_amount)
+    elif output and output.counts:
+        fitting = [column for column in candidates if column.counts.keys() & output.counts.keys()]
     else:
-        is_score = "prediction" not in predictions.assigned or (output.is_probability and not is_amount)
-        outputs = [output, *predictions.alternatives.get("score", [])]
-        rest = [column for column in rest if len(column.counts) == 2 or (column.is_numeric and not is_score)]
-        if decisions := [
-            column
-            for column in rest
-            if not outcomes and is_score and _is_thresholded(output.numbers_by_row, _numbers(column))
-        ]:
-            predictions.alternatives.setdefault("prediction", []).extend(decisions)
-        related = [
-            (
-                max(
-                    abs(_correlation(candidate.numbers_by_row, numbers_by_prediction(column, predictions, outcomes)))
-                    for candidate in outputs
-                ),
-                column,
-            )
-            for column in rest
-            if column not in decisions
-        ]
-        fitting = [
-            column for strength, column in sorted(related, key=lambda pair: -pair[0]) if strength > MIN_CORRELATION
-        ]
-        # Where only a few predictions get an outcome, they are the positives, and a flag on them is not the label.
-        if outcomes and not fitting and outcomes.fields[0].size > MAX_REPORTED_SHARE * output.size:
-            fitting = rest[:1] if len(rest) == 1 else []
+        fitting = [column for column in candidates if outcomes and not column.is_numeric]
     roles.assign("label", fitting[:1])
     if fitting:
         roles.questions["label"] = "no field is named as the label, and this one fits best"
     return roles.assigned.get("label")
+
+
+def _strength(column: FieldProfile, outputs: list[FieldProfile], predictions: Roles, outcomes: Roles | None) -> float:
+    """Returns a field's largest absolute correlation with any of the outputs."""
+    numbers = numbers_by_prediction(column, predictions, outcomes)
+    return max(abs(_correlation(output.numbers_by_row, numbers)) for output in outputs)
+
+
+def _correlated_fields(
+    candidates: list[FieldProfile], output: FieldProfile, predictions: Roles, outcomes: Roles | None, is_amount: bool
+) -> list[FieldProfile]:
+    """Returns the candidates that may be the label of a numeric output, the most strongly correlated first.
+
+    A flag that is only the score compared with a threshold is no label. It becomes an alternative for `prediction`.
+    """
+    is_score = "prediction" not in predictions.assigned or (output.is_probability and not is_amount)
+    candidates = [column for column in candidates if len(column.counts) == 2 or (column.is_numeric and not is_score)]
+    decisions = []
+    if is_score and not outcomes:
+        decisions = [column for column in candidates if _is_thresholded(output.numbers_by_row, _numbers(column))]
+    if decisions:
+        predictions.alternatives.setdefault("prediction", []).extend(decisions)
+    outputs = [output, *predictions.alternatives.get("score", [])]
+    strengths = {
+        column: _strength(column, outputs, predictions, outcomes) for column in candidates if column not in decisions
+    }
+    if strong := [column for column, strength in strengths.items() if strength > MIN_CORRELATION]:
+        return sorted(strong, key=lambda column: -strengths[column])
+    # Where only a few predictions get an outcome, they are the positives, and a flag on them is not the label.
+    has_many_outcomes = outcomes and outcomes.size > MAX_REPORTED_SHARE * output.size
+    return candidates if has_many_outcomes and len(candidates) == 1 else []
 
 
 def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProfile | None) -> None:
@@ -178,11 +178,7 @@ def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProf
         if truth_field
         else np.full(assigned["score"].size, np.nan)
     )
-    scores = (
-        [assigned["score"], *predictions.alternatives["score"]]
-        if "score" in predictions.alternatives
-        else [assigned["score"]]
-    )
+    scores = [assigned["score"], *predictions.alternatives.get("score", [])]
     scores.sort(
         key=lambda column: (
             column.name != "score",

@@ -43,6 +43,21 @@ It is also the number of distinct values above which a field counts as having ma
 """
 
 
+def words_of(path: str) -> list[str]:
+    """Returns the words of a path, in lower case: `user.createdAt` gives user, created and at."""
+    return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path.removeprefix(IN_MESSAGE)).lower())
+
+
+def name_of(path: str) -> str:
+    """Returns the last key of a path, in snake case: `user.createdAt` gives created_at."""
+    return "_".join(words_of(_leaf_of(path)))
+
+
+def _leaf_of(path: str) -> str:
+    """Returns the last key of a path as it is written, without list indexes."""
+    return re.sub(r"(\[\d+\])+$", "", path).rpartition(".")[2]
+
+
 @dataclass(eq=False)
 class FieldProfile:
     """One field of the sample. `path` is written as in the setting `fields`, such as `user.id` or `items[*].sku`."""
@@ -68,19 +83,20 @@ class FieldProfile:
 
     @cached_property
     def words(self) -> list[str]:
-        """The words of the whole path, in lower case: `user.createdAt` gives user, created and at."""
-        path = self.path.removeprefix(IN_MESSAGE)
-        return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower())
+        return words_of(self.path)
 
     @property
     def leaf(self) -> str:
-        """The last key of the path, without list indexes."""
-        return re.sub(r"(\[\d+\])+$", "", self.path).rpartition(".")[2]
+        return _leaf_of(self.path)
 
     @cached_property
     def name(self) -> str:
-        """The last key of the path, in snake case."""
-        return "_".join(FieldProfile(self.leaf, 0).words)
+        return name_of(self.path)
+
+    @property
+    def is_input(self) -> bool:
+        """Whether the field is under `features`. It is then an input of the model, whatever its name."""
+        return self.words[:1] == ["features"]
 
     @cached_property
     def texts(self) -> dict[int, str]:
@@ -220,11 +236,7 @@ def profile(documents: list[Document]) -> list[FieldProfile]:
 
 
 def _drop_null_words(raw: FieldProfile) -> FieldProfile:
-    """Drops words such as NA and None from among numbers, truth values or times.
-
-    In other fields they may be
-    categories.
-    """
+    """Drops words such as NA and None from among numbers, truth values or times. Elsewhere they may be categories."""
     cleaned = raw.without_null_words()
     return cleaned if cleaned is raw or not cleaned.values or cleaned.is_numeric or cleaned.is_time else raw
 

@@ -15,7 +15,7 @@ from monitor.config.outputs import MAX_QUANTILES
 from monitor.core.arrays import Floats
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label
-from monitor.onboarding.profile import QUANTILE_KEY, FieldProfile
+from monitor.onboarding.profile import QUANTILE_KEY, FieldProfile, words_of
 from monitor.onboarding.roles import USUAL_NAMES, USUAL_WORDS, Roles
 from monitor.tasks.quantiles import LEVELS, MEDIAN, level_of, quantile_name
 
@@ -97,7 +97,7 @@ def _in_columns(fields: list[FieldProfile]) -> Iterator[Forecast]:
         for column in fields:
             if column.path.lower() == f"{stem}median" and column.is_numeric:
                 columns.setdefault(MEDIAN, column)
-        levels, words = sorted(columns), FieldProfile(stem, 0).words
+        levels, words = sorted(columns), words_of(stem)
         values = np.column_stack([columns[level].numbers_by_row for level in levels])
         roles = {quantile_name(level): columns[level] for level in levels}
         yield Forecast(levels, values, roles, is_named_output=not words or bool(OUTPUT_WORDS & {*words}))
@@ -167,7 +167,7 @@ def _is_the_output(forecast: Forecast, predictions: Roles, outcomes: Roles | Non
         return False
     if score and (score.is_probability or score.name == "score") and not (label and len(label.counts) > 2):
         return False
-    if point and point.name in USUAL_NAMES["prediction"].split():
+    if point and point.name in USUAL_NAMES["prediction"]:
         is_class = len(point.counts) <= 2 < len(np.unique(forecast.values[:, -1]))
         return not is_class and forecast.surrounds(point, NAMED_WIDTHS if forecast.is_named_output else NEAR_WIDTHS)
     return forecast.is_named_output or not point or forecast.surrounds(point)
@@ -180,7 +180,7 @@ def _assign_point(draft: Draft, forecast: Forecast, predictions: Roles) -> None:
     assigned.pop("score", None)
     predictions.alternatives.pop("score", None)
     means = [column for column in predictions.unassigned if column.name in ("mean", "point", "expected")]
-    exact = [column for column in named if column.name in USUAL_NAMES["prediction"].split()]
+    exact = [column for column in named if column.name in USUAL_NAMES["prediction"]]
     predictions.assign("prediction", exact or [column for column in (*named, *means) if forecast.surrounds(column)])
     if "prediction" in assigned or MEDIAN in forecast.levels:
         return

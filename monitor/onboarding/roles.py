@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from monitor.config.source import EACH
-from monitor.onboarding.profile import NEARLY_ALL, FieldProfile
+from monitor.onboarding.profile import NEARLY_ALL, FieldProfile, name_of
 
 FEW_VALUES = 20
 """A field with at most this many distinct values may be a version, an arm or a numeric category."""
-USUAL_NAMES = {
+_NAMES = {
     "id": "id prediction_id request_id inference_id event_id transaction_id txn_id uuid",
     "ts": "ts timestamp time event_time created_at predicted_at scored_at datetime date",
     "outcome_ts": "outcome_ts label_ts label_time labelled_at labeled_at",
@@ -31,6 +31,7 @@ USUAL_NAMES = {
     "relevance": "relevance relevant clicked clicks clicked_items",
     "item": "item item_id clicked_item",
 }
+USUAL_NAMES = {role: names.split() for role, names in _NAMES.items()}
 """The names that a field usually has in each role, the most likely first."""
 USUAL_WORDS = {
     "score": {"score", "prob", "proba", "probability", "risk", "margin", "outputs", "output"},
@@ -108,8 +109,8 @@ class Roles:
 
         Fields under `features` are never chosen: they are the model's inputs, whatever their names.
         """
-        names = USUAL_NAMES[role].split()
-        candidates = [column for column in self.unassigned if column.words[:1] != ["features"] and fits(column)]
+        names = USUAL_NAMES[role]
+        candidates = [column for column in self.unassigned if not column.is_input and fits(column)]
         exact = sorted(
             (column for column in candidates if column.name in names),
             key=lambda column: (names.index(column.name), len(column.path)),
@@ -206,13 +207,13 @@ def _assign_items(roles: Roles, outcomes: Roles | None) -> None:
 
     If the outcomes have no label, a list whose entries they name is preferred. Otherwise the list needs a usual name.
     """
-    lists = [column for column in roles.unassigned if column.lists and column.words[:1] != ["features"]]
+    lists = [column for column in roles.unassigned if column.lists and not column.is_input]
     if outcomes and not any(USUAL_WORDS["label"] & {*column.words} for column in outcomes.fields):
         named = [(ranked, column) for ranked in lists for column in outcomes.unassigned if _are_among(column, ranked)]
         for ranked, column in sorted(named, key=lambda pair: -len(pair[0].entries))[:1]:
             roles.assign("items", [ranked])
             outcomes.assign("relevance" if column.is_structure else "item", [column])
-    likely = [column for column in lists if FieldProfile(column.root, 0).name in USUAL_NAMES["items"].split()]
+    likely = [column for column in lists if name_of(column.root) in USUAL_NAMES["items"]]
     roles.assign("items", sorted(likely, key=lambda column: (EACH not in column.path, -len(column.entries)))[:1])
     if (items := roles.assigned.get("items")) and EACH in items.path:
         roles.alternatives["entries"] = [column for column in roles.unassigned if column.root == items.root]
@@ -229,7 +230,7 @@ def _are_among(column: FieldProfile, ranked: FieldProfile) -> bool:
 
 def is_named_unit(column: FieldProfile) -> bool:
     """Whether a field identifies a customer or a user, as `customer`, `user.id` and `account_number` do."""
-    if column.words[:1] == ["features"] or not _is_scalar(column) or (column.is_numeric and not column.is_whole):
+    if column.is_input or not _is_scalar(column) or (column.is_numeric and not column.is_whole):
         return False
     names = {*UNIT_WORDS, *(f"{word}id" for word in UNIT_WORDS)}
     # In `customer.plan_id`, the id is a plan's.

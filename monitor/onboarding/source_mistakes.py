@@ -59,7 +59,7 @@ def find_unread_events(model: ModelSettings, sample: DecodedSample, kind: Kind) 
 def lacks_inputs(model: ModelSettings, sample: DecodedSample) -> bool:
     """Whether a platform's predictions have none of the model's features, because no input has a name of its own."""
     mapping = sample.columns.mapping
-    if mapping.source.format in ONE_EVENT_FORMATS or mapping.kind != "prediction" or not model.features:
+    if not mapping.source.is_from_platform or mapping.kind != "prediction" or not model.features:
         return False
     if not len(sample.columns) or sample.columns.unreadable or any(map(sample.present, model.features)):
         return False

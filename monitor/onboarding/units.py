@@ -32,12 +32,13 @@ def assign_unit(roles: Roles) -> None:
     """
     if "unit" in roles.parts:
         return
-    fewest = 1 if "arm" in roles.assigned else FEW_VALUES
+    min_values = 1 if "arm" in roles.assigned else FEW_VALUES
     repeated_id = [roles.assigned["id"]] if roles.id_part else []
     candidates = [
         column
         for column in (*roles.unassigned, *repeated_id)
-        if len(column.counts) > fewest and (column.path == "unit" or (is_named_unit(column) and not column.is_unique))
+        if len(column.counts) > min_values
+        and (column.path == "unit" or (is_named_unit(column) and not column.is_unique))
     ]
     roles.assign("unit", sorted(candidates, key=lambda column: (column.path != "unit", column.name != "user_id")))
 

@@ -25,14 +25,14 @@ from monitor.ingest.objects import Dicts, Parsed
 from monitor.ingest.tables import read_ids
 from monitor.onboarding.embeddings import EMBEDDING_WORDS
 from monitor.onboarding.layouts import Layout, find_layout
-from monitor.onboarding.profile import MAX_DEPTH, FieldProfile, profile
+from monitor.onboarding.profile import MAX_DEPTH, profile, words_of
 from monitor.onboarding.roles import is_named_unit
 from monitor.onboarding.samples import SAMPLE_SIZE
 
 _CALLERS_KEYS = ("metadata", "annotations", "attributes")
 """The parts of a platform's envelope that hold the user's own values."""
 _SUPPLIED = tuple(name for name in INHERITED_FIELDS if name != "retract")
-_MESSAGES_AT_ONCE = 20
+_MESSAGE_BATCH_SIZE = 20
 """Unpacking stops within this many messages of a full sample. One message may hold thousands of rows."""
 
 
@@ -117,7 +117,7 @@ def _placeholders(row: Document) -> tuple[str, ...]:
     if not isinstance(named := row.get("features"), dict):
         return tuple(f"input_{at}" for at in range(_count_values(row.get("input"), MAX_DEPTH)))
     widths = {name: len(value) if isinstance(value, list) else 1 for name, value in named.items()}
-    if all(width == 1 or EMBEDDING_WORDS & {*FieldProfile(name, 0).words} for name, width in widths.items()):
+    if all(width == 1 or EMBEDDING_WORDS & {*words_of(name)} for name, width in widths.items()):
         return ()
     return tuple(name if width == 1 else f"{name}_{at}" for name, width in widths.items() for at in range(width))
 
@@ -148,7 +148,7 @@ def _unpack(sample: Sample, messages: list[Document]) -> Sample:
     mapping = _mapping(source, sample.kind)
     events, own_messages, problems, end = list[Document](), list[Document](), list[str](), 0
     while end < len(messages) and len(events) + len(problems) < SAMPLE_SIZE:
-        start, end = end, min(end + _MESSAGES_AT_ONCE, len(messages))
+        start, end = end, min(end + _MESSAGE_BATCH_SIZE, len(messages))
         contents = unpack_all(Parsed(np.arange(start, end), Dicts(messages[start:end])), mapping)
         problems += [problem.detail for problem in contents.bad_envelopes.values()]
         found = zip(contents.events.indexes.tolist(), cast(Dicts, contents.events.objects).documents, strict=True)
@@ -176,7 +176,7 @@ def as_rows(events: list[Document], source: Source, kind: Kind) -> list[Document
         supplied["id"] = read_ids(columns)
     rows = []
     for at, (event, shared) in enumerate(zip(events, _call_values(columns), strict=True)):
-        if source.format not in ONE_EVENT_FORMATS and kind == "prediction":
+        if source.is_from_platform and kind == "prediction":
             own = _platform_values(event, source.columns)
         else:
             own = {key: value for key, value in event.items() if not str(key).startswith("$")}
@@ -221,7 +221,7 @@ def _call_values(columns: Columns) -> list[Document]:
 
 
 def _shared(event: Document, source: Source) -> Document:
-    if source.format not in ONE_EVENT_FORMATS:
+    if source.is_from_platform:
         return {ENVELOPE: {key: event[ENVELOPE].get(key) for key in _CALLERS_KEYS}}
     message = event[MESSAGE]
     return {MESSAGE: {key: message[key] for key in message if key not in _SUPPLIED and not str(key).startswith("$")}}

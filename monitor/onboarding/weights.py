@@ -88,16 +88,18 @@ def _last_words(column: FieldProfile) -> set[str]:
 
 
 def _could_be_weight(column: FieldProfile) -> bool:
-    return column.is_numeric and column.words[:1] != ["features"] and bool(np.mean(column.numbers >= 0) >= NEARLY_ALL)
+    return column.is_numeric and not column.is_input and bool(np.mean(column.numbers >= 0) >= NEARLY_ALL)
 
 
 def _is_named_weight(column: FieldProfile) -> bool:
     """Whether the name says only that this is a sampling weight. `sample_weight_mg` says more."""
+    if column.name == "ipw":
+        return True
     words, qualifiers = _last_words(column), SAMPLING_WORDS | LABELLING_WORDS | KINDS_OF_WEIGHT | INVERSE_WORDS
     if not words <= qualifiers | WEIGHT_WORDS | RATE_WORDS:
-        return column.name == "ipw"
+        return False
     is_inverse_rate = bool(words & INVERSE_WORDS and words & (RATE_WORDS | {"propensity"}))
-    return bool(words & WEIGHT_WORDS and words & qualifiers) or is_inverse_rate or column.name == "ipw"
+    return bool(words & WEIGHT_WORDS and words & qualifiers) or is_inverse_rate
 
 
 def _is_sampling_rate(column: FieldProfile) -> bool:
