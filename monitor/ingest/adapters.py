@@ -85,7 +85,7 @@ class Contents:
     empty: list[int] = field(default_factory=list)
     """The valid records that hold no event."""
     bad_envelopes: dict[int, Unreadable] = field(default_factory=dict)
-    """The records that are not in the source's format. One of which something is known also has an event."""
+    """The records that are not in the source's format. One that has a `context` also has an event, to be routed."""
 
 
 def unpack_all(parsed: Parsed, mapping: FieldMapping) -> Contents:
@@ -117,7 +117,7 @@ def _as_event(row: Document | Unreadable) -> Document:
 
 
 def _within_shared_limit(events: Unpacked, paths: tuple[str, ...]) -> Unpacked:
-    """Return a call's events, or one reject if a small message would make the decoder read a huge one."""
+    """Return a call's events, or one reject if its rows would read over MAX_SHARED_SIZE of shared values in all."""
     if (size := shared_size(events, paths)) <= MAX_SHARED_SIZE:
         return events
     detail = (

@@ -131,7 +131,7 @@ class Records:
 
 @dataclass(frozen=True)
 class Share:
-    """The part of some records that is to be decoded, if several readers of Kafka come by the same records."""
+    """Says which models to decode some records for, when several Kafka readers read the same records."""
 
     models: Set[str] | None = None
     """The models whose events are wanted, or None for all. Another model's events are neither decoded nor counted."""
@@ -248,7 +248,7 @@ class Batch:
     claimed: list[tuple[str, Ints]] = field(default_factory=list)
     """If the records were reread, each model with a position for each event that it took or rejected.
 
-    A row that another reader's model has too is left out.
+    A row is left out if a model of another reader has taken it too.
     """
     recounted: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many of the claimed records were unclaimed when they were first read, by model and reason."""

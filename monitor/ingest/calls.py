@@ -29,8 +29,8 @@ def call_events(
 ) -> Unpacked:
     """Return a call's rows as events. A bad row keeps its place, so that the rows after it keep their ids.
 
-    `envelope` is what paths reach as `$envelope`. `defaults` stand in for the fields that a row lacks, and are the
-    whole call's, such as {"id": "order-17", "ts": ..., "version": ...}. The decoder numbers that id with `row_id`.
+    `envelope` is what paths reach as `$envelope`. `defaults` has the call's values for fields that a row
+    lacks, such as {"id": "order-17", "ts": ..., "version": ...}. The decoder numbers that id with `row_id`.
 
     To reject a whole call, pass one `Unreadable` as its only row. A filter on `$envelope` then still applies to it.
     """

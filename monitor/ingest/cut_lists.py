@@ -23,7 +23,7 @@ _NAME_KEYS = ("name", "label", "class", "className")
 
 
 def find_cut_lists(columns: Columns) -> Bools:
-    """Reject the events that are batches, and return which others may be."""
+    """Reject the events that are certainly batches. Return which events may be batches."""
     may_be_batch = np.zeros(len(columns), bool)
     for cut, row, size, is_certain in judge(columns):
         if is_certain:
@@ -37,7 +37,7 @@ def remedy(cut: Cut, columns: Columns) -> str:
         return "every row of the message would get that value, so read it from the row itself"
     setting = f"{columns.mapping.kind}s"
     each = "" if cut.key == "data" else f"`{setting}: {{each: {cut.list_path}}}`, or "
-    return f"to read them all, set {each}`format: kserve` for KServe's logger; `each: false` means that one is enough"
+    return f"to read them all, set {each}`format: kserve` for KServe's logger; to read only one, set `each: false`"
 
 
 def judge(columns: Columns) -> Iterator[tuple[Cut, int, int, bool]]:
@@ -85,7 +85,7 @@ def _batch_size(shape: Any) -> int | None:
 
 
 def _is_one_answer(entries: list[Any], cut: Cut) -> bool:
-    """Return whether a list shows itself to be the parts of one answer, since rows would look different.
+    """Return whether a list is evidently the parts of one answer, and not the rows of a batch.
 
     That is so for probabilities that sum to 1, for distinct classes, for objects with distinct names, and for entries
     that are unlike each other.

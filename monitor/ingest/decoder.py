@@ -113,7 +113,7 @@ class Decoder:
         has_calls = any(mapping.source.has_rows for _, mapping in selecting)
         while start < size:
             step = self._chunk_sizes.get(source, CHUNK_SIZE)
-            # Chunks do nothing for rows that their source has already parsed. A short rest joins the last chunk.
+            # Rows that are already parsed gain nothing from chunks. A short remainder joins the last chunk.
             end = size if isinstance(records.payloads[start], dict) or size - start < 1.5 * step else start + step
             if has_calls:
                 end = _end_of_calls(records.payloads, start)
@@ -166,7 +166,7 @@ class Decoder:
         return events, others
 
     def _can_route(self, records: Records) -> bool:
-        """Return whether routing raises nothing. If it raises, it did so for the records' first reader too."""
+        """Return whether the records can be routed. If not, their first reader has already rejected them."""
         try:
             self.route(records, typed=True)
         except Exception:

@@ -38,7 +38,9 @@ def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
         attributes, event = message, _structured_data(message)
     else:
         return Unreadable(
-            "bad_envelope", "not a CloudEvent: it has no specversion, nor a header for it", excerpt(message)
+            "bad_envelope",
+            "not a CloudEvent: it has neither the key specversion nor the header ce_specversion",
+            excerpt(message),
         )
     # An outcome's CloudEvent has an id of its own, so the id of its prediction is in `subject`.
     subject = attributes.get("subject") if kind == "outcome" else None
@@ -84,7 +86,11 @@ def _unwrap_debezium(message: Document, kind: Kind) -> Unwrapped:
         return None
     row = change.get("before" if operation == "d" else "after")
     if operation not in ("c", "r", "u", "d") or not isinstance(row, dict):
-        return Unreadable("bad_envelope", "not a Debezium change: it has no op with its row", excerpt(message))
+        return Unreadable(
+            "bad_envelope",
+            "not a Debezium change: it needs `op`, and the row under `after` or `before`",
+            excerpt(message),
+        )
     defaults = {"ts": source.get("ts_ms") if isinstance(source, dict) else None, "retract": operation == "d"}
     return with_reserved_keys(row, message, change, defaults)
 

@@ -136,8 +136,9 @@ class FieldMapping:
     def counts_as_missing(self, name: str) -> tuple[Presence, ...]:
         """Return when a plain Protobuf field counts as missing, although it has a value.
 
-        A prediction's plain label is 0 both while it is unknown and if it is negative. Reading only the others would
-        keep just the positives, so none is read, unless no outcome means 0 anyway or the source's `fields` names it.
+        On a prediction, a plain label of 0 may be unknown or negative. Reading only the other values would keep just
+        the positives, so the field is ignored. It is read if a missing outcome means 0 anyway, or if the source's
+        `fields` names it.
         """
         if name in NEVER_ZERO:
             return (Presence.ZERO,)

@@ -111,5 +111,5 @@ def _unclear(output: Any, task: Task) -> Unreadable:
         entries = [(task.answer_fields[0], f"output[{index}]") for index in range(min(len(output), _MAX_NAMES_LISTED))]
     entries = entries or [(task.answer_fields[0], "outputs.NAME" if isinstance(output, dict) else "output")]
     choices = " or ".join(f'`fields: {{{field}: "{path}"}}`' for field, path in entries[:_MAX_NAMES_LISTED])
-    detail = f"it is not clear what the output {parse.short_repr(output)} is; say so with {choices}"
+    detail = f"it is not clear what the output {parse.short_repr(output)} is; name its field with {choices}"
     return Unreadable("unclear_output", detail, excerpt(output))

@@ -46,7 +46,7 @@ class Routed:
     """The other rows that belong to no model, each as its record, the model name that it gives, and its content."""
 
     def cut_to(self, share: Share) -> "Routed":
-        """Return what a share has of these records."""
+        """Return only the share's events. If the records are reread, their rejects and skips are left out too."""
         events = [each for each in self.events if share.models is None or each[0] in share.models]
         return Routed(events) if share.is_reread else replace(self, events=events)
 
@@ -99,8 +99,8 @@ class EventRouter:
     same record. Each remaining record goes to the model that its `model` field names. A record may omit that field if
     only one model could be meant.
 
-    `removed` has the models that have left the configuration, each with those that ran beside it. These do not select
-    the records that name the removed model, just as they did not before.
+    `removed` maps each model that has left the configuration to the models that ran beside it. Those models still
+    refuse a record that names the removed model, as they did while it ran.
     """
 
     def __init__(self, models: Mapping[str, ModelSettings], removed: Mapping[str, Set[str]] | None = None) -> None:

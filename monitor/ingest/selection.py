@@ -21,7 +21,7 @@ from monitor.ingest.objects import Dicts, Parsed
 from monitor.ingest.paths import is_shared
 
 ANY_MODEL = object()
-"""Stands for a record's model name, or its value at a filter's path, if no model turns the record down for it."""
+"""A wildcard. It replaces a record's model name, or its value at a filter's path, where every model accepts it."""
 
 
 class RowsByValue:
@@ -106,9 +106,10 @@ class Selector:
         return np.concatenate([self._empty, unwanted])
 
     def _at(self, path: str) -> RowsByValue:
-        """A deleted database row passes a filter if it has no value there: a delete may carry only the primary key.
+        """Return the events, indexed by their values at a filter's path.
 
-        So does an unreadable row of a call, whose own values are not known.
+        A deleted database row with no value there passes any filter, since a delete may carry only the primary key.
+        An unreadable row of a call passes too, since its values are unknown.
         """
         if path not in self._by_path:
             columns = self._columns

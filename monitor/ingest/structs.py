@@ -28,11 +28,11 @@ Wanted = dict[str, "Wanted | None"]
 """The keys that are read. Each has the keys that are read within its object, or None if its whole value is read."""
 
 MIN_TYPED = 256
-"""Fewer messages do not repay the sample."""
+"""A smaller batch is parsed into dicts, since sampling its layout would cost more than Structs save."""
 MAX_KEYS = 128
 """msgspec finds a key that is out of order by trying every field, so a wider object is parsed into a dict."""
 _SAMPLED = np.arange(32) * 0.618034 % 1
-"""Where the sample is taken, as shares of the batch. Steps of the golden ratio keep time with no regular pattern."""
+"""Where the sample is taken, as shares of the batch. Golden-ratio steps cannot align with a repeating pattern."""
 _TOO_MANY_DIGITS = b"0" * 640
 """The lowest limit that Python can have on the digits of an integer."""
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -151,7 +151,7 @@ def _sample_layout(payloads: Sequence[Any], wanted: Wanted) -> _Layout | None:
 def _layout(sample: list[Document], wanted: Wanted) -> _Layout | None:
     """Return the layout of a sample's objects, or None if they have too little in common for a Struct.
 
-    What only one of them has or lacks is taken to be odd, so that one odd message cannot change the layout.
+    A key that only one object has, or only one lacks, is ignored, so that one odd message cannot change the layout.
     """
     counts = Counter(chain.from_iterable(sample))
     names = [name for name, count in counts.items() if count > 1 and _is_plain_key(name)]
@@ -199,7 +199,7 @@ def _decoder(layout: _Layout) -> msgspec.json.Decoder[Any]:
 
 
 def _decode(payloads: Sequence[Any], layout: _Layout) -> tuple[list[Any], list[int]]:
-    """Return a Struct for each payload, and the indexes of those that do not fit. They borrow another's Struct."""
+    """Return a Struct for each payload, and the indexes of the misfits, whose Structs are only placeholders."""
     structs: list[Any] = []
     misfits, remaining, decode = [], iter(payloads), _decoder(layout).decode
     while len(structs) < len(payloads):

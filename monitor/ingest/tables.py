@@ -174,7 +174,7 @@ class ModelDecoder:
 
 
 def plain_field_warnings(columns: Columns, weight: str | None) -> dict[str, Bools]:
-    """Return the predictions for which a plain Protobuf field was not taken as it is."""
+    """Mark, by kind of data warning, the predictions in which a plain Protobuf field's value was ignored."""
     is_unread = np.zeros(len(columns), bool)
     for name in columns.mapping.outcome_fields:
         if Presence.SENT in columns.mapping.counts_as_missing(name):

@@ -62,7 +62,8 @@ def timestamp_parser(time: Time) -> Callable[[Any], int | None]:
 def parse_usual_times(values: list[Any], time: Time) -> tuple[Ints, list[int]]:
     """Parse as much of a column as `parse_column` can, with NO_TIME for None. Returns the rows that are left, too.
 
-    A value of an odd type is left alone. Any other odd value takes with it the small piece of the column that it is in.
+    The caller parses the remaining rows one by one. They are the values of an unusual type, and each piece of up to
+    128 rows that has any other unusual value.
     """
     if (times := parse_column(values, time)) is not None:
         return times, []
@@ -215,12 +216,13 @@ def _parse_free_form(text: str) -> datetime:
             moment = _NO_DATE
     except LookupError as zone_name:
         raise ValueError(
-            f"the zone {zone_name} in {short_repr(text)} can mean several; give `time.format` and `time.zone`"
+            f"the zone {zone_name} in {short_repr(text)} is ambiguous; set `time.format` and `time.zone`"
         ) from None
     except (ValueError, ArithmeticError):
         moment = _NO_DATE
     if moment.year == _NO_DATE.year or not _YEAR_OR_MONTH_NAME.search(text) or len(text) > _MAX_TEXT_LENGTH:
         raise ValueError(
-            f"{short_repr(text)} is not a time like 2026-03-01T12:00:00Z, nor an epoch; `time.format` reads others"
+            f"{short_repr(text)} is not a time like 2026-03-01T12:00:00Z or an epoch number; for other forms, set "
+            "`time.format`"
         )
     return moment

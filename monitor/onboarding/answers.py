@@ -125,7 +125,7 @@ def _doubt(role: str, found: list[_Meaning], size: int) -> str:
     _, column, doubt = found[0]
     if len(column.values) < NEARLY_ALL * size:
         share = len(column.values) / size
-        return f"only {share:.0%} of the answers have this; without this line, each usual form is recognised"
+        return f"only {share:.0%} of the answers have this; remove this line to accept all the usual forms"
     if len(found) > 1 and column.name not in USUAL_NAMES[role]:
         return doubt or f"several parts of the answer could be the {role}"
     return doubt

@@ -35,7 +35,7 @@ _NO_VERSION = "not available"
 
 @dataclass
 class Schema:
-    """What a monitor's schema files say. Of several lines about one column, the last stands."""
+    """What a monitor's schema files say. If several lines describe one column, the last is used."""
 
     name: str = ""
     roles: dict[str, str] = field(default_factory=dict)
@@ -143,7 +143,9 @@ def draft_version(draft: Draft, schema: Schema, predictions: Roles) -> None:
         listed = ", ".join(schema.versions[-5:])
         draft.ask_in_comment(f"the versions {listed} wrote these rows, and a row does not say which. {advice}")
     elif schema.versions:
-        draft.comment(f"The rows are of the version {schema.versions[0]}, and would pool with later ones. {advice}")
+        draft.comment(
+            f"The rows are of the version {schema.versions[0]}, and later versions would be mixed in. {advice}"
+        )
 
 
 def zone_question() -> tuple[str, str]:
@@ -151,4 +153,4 @@ def zone_question() -> tuple[str, str]:
     zone = "UTC"
     with suppress(LookupError, ValueError, OSError):
         zone = Time(zone=tzlocal.get_localzone_name()).zone or zone
-    return zone, "BentoML writes its server's local time, and this is this machine's zone. A container's is usually UTC"
+    return zone, "BentoML logs in its server's time zone. This is this machine's zone; a container usually has UTC"

@@ -98,7 +98,7 @@ def draft_blocking(draft: Draft, blocking: Blocking, predictions: Roles, task: s
     values = list(allowed.values())
     if len(column.values) < column.size:
         values.append(MISSING)
-    why = f"{' or '.join(sorted(blocked))} was taken to mean that no label can come. List every other value"
+    why = f"{' or '.join(sorted(blocked))} seems to prevent a label. List every value that can get one"
     draft.ask("labels.possible_where", {column.path: values}, why)
     is_blocked = _rows_with(column, blocked)
     if (is_blocked & _held_out_rows(predictions)).any():
@@ -134,7 +134,9 @@ def _draft_threshold(draft: Draft, score: FieldProfile | None, is_blocked: Bools
     slack = 0.002 * float(np.ptp(scores))
     rounded = (float(f"{(below + above) / 2:.{digits}g}") for digits in range(1, 7))
     threshold = next((value for value in rounded if below - slack < value <= above), above)
-    draft.guess("threshold", int(threshold) if threshold.is_integer() else threshold, "the score from which you block")
+    draft.guess(
+        "threshold", int(threshold) if threshold.is_integer() else threshold, "you seem to block at or above this score"
+    )
 
 
 def _words(text: str) -> set[str]:

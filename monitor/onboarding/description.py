@@ -30,14 +30,15 @@ def describe_settings(settings: Settings) -> Iterator[str]:
         topics = ", ".join(f"{topic} ({kind}s)" if kind else topic for topic, kind in settings.topics.items())
         yield f"Kafka at {','.join(kafka.servers)}: reads {topics}."
         if kafka.oauth:
-            yield f"  Logs in with OAuth, as {kafka.oauth.client_id}. Only `check --topics` tries that."
+            yield f"  Logs in with OAuth, as {kafka.oauth.client_id}. To test the login, run `check --topics`."
         if kafka.msk_iam:
-            yield f"  Logs in with IAM, in {kafka.msk_iam.region}. Only `check --topics` tries that."
+            yield f"  Logs in with IAM, in {kafka.msk_iam.region}. To test the login, run `check --topics`."
     yield f"Listens on {settings.listen}, and keeps its state in {display_name(settings.state)}."
     yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
     yield from _routing(settings)
     for name, model in settings.models.items():
-        yield f"{name}: {_model(model)}."
+        yield f"{name}: {_periods(model)}."
+        yield f"  {_outcomes(model)}. {_alerts(model)}."
         if model.tags:
             yield f"  Tags: {', '.join(f'{tag}={value}' for tag, value in model.tags.items())}."
         yield f"  {_series(model)}."
@@ -57,7 +58,7 @@ def _experiment(experiment: ExperimentSettings) -> str:
     adjusted = "".join(f"{name} is adjusted for {field}; " for name, field in experiment.covariates.items())
     return (
         f"{arms} against {experiment.control} on {experiment.model}{pairing}; "
-        f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; {adjusted}"
+        f"{first} decides the winner; guardrails: {', '.join(guardrails) or 'none'}; {adjusted}"
         f"{'a' if experiment.split and not experiment.paired else 'no'} sample-ratio check"
     )
 
@@ -74,17 +75,26 @@ def _reference(hold_out: HoldOut) -> str:
     return text
 
 
-def _model(model: ModelSettings) -> str:
-    timing, by_unit = model.timing, ""
-    if model.labels.join_on == "unit":
-        by_unit = f", for {'all' if model.labels.applies_to == 'all' else 'the latest'} of their unit's predictions"
+def _periods(model: ModelSettings) -> str:
+    timing = model.timing
+    baseline = "the reference" if model.reference else f"the first {format_duration(timing.baseline)} of traffic"
     return (
         f"{model.task or 'no task'}; buckets of {format_duration(timing.bucket)}; "
-        f"windows of {', '.join(timing.windows)}; "
-        f"labels count for {format_duration(model.labels.wait)}{by_unit}; "
-        f"baseline: {'the reference' if model.reference else f'the first {format_duration(timing.baseline)}'}; "
-        f"watches {', '.join(model.watched) or 'no metric'}; fixed limits: {len(model.alerts)}"
+        f"windows of {', '.join(timing.windows)}; baseline: {baseline}"
     )
+
+
+def _outcomes(model: ModelSettings) -> str:
+    text = f"An outcome counts for up to {format_duration(model.labels.wait)} after its prediction"
+    if model.labels.join_on == "unit":
+        text += (
+            f", and applies to {'all' if model.labels.applies_to == 'all' else 'the latest'} of its unit's predictions"
+        )
+    return text
+
+
+def _alerts(model: ModelSettings) -> str:
+    return f"Watched for drops: {', '.join(model.watched) or 'no metric'}. Fixed limits: {len(model.alerts)}"
 
 
 def _series(model: ModelSettings) -> str:
@@ -94,7 +104,7 @@ def _series(model: ModelSettings) -> str:
     if model.segments:
         text += f", and {per_value:,} for each segment value, so {maximum:,} at the segments' `max`"
     text += f". `max_series` is {model.max_series:,}"
-    return f"{text}, and past it detail is dropped" if maximum > model.max_series else text
+    return f"{text}, so some detailed series would be dropped" if maximum > model.max_series else text
 
 
 def _rows(model: ModelSettings, is_set: bool) -> str:
@@ -121,9 +131,10 @@ def describe_disk_use(model: ModelSettings, times: Ints) -> str:
         ids = rate * lifetime
         return (
             f"At the sample's {rate * DAY:,.0f} predictions a day, {ids:,.0f} ids are remembered "
-            f"for {about(lifetime)}. They take up to {decimal(round(ids * id_bytes))} of disk, besides the buckets."
+            f"for {about(lifetime)} to join their outcomes. They take up to {decimal(round(ids * id_bytes))} of disk, "
+            "besides the stored metrics."
         )
-    return f"A million remembered ids take up to {decimal(10**6 * id_bytes)} of disk, besides the buckets."
+    return f"A million remembered ids take up to {decimal(10**6 * id_bytes)} of disk, besides the stored metrics."
 
 
 def _routing(settings: Settings) -> Iterator[str]:

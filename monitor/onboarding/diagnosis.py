@@ -33,13 +33,6 @@ from monitor.onboarding.unpacking import as_rows
 
 MAX_PROFILED = 200
 """The number of sample events whose fields are profiled, in order to suggest another path or setting."""
-OUTPUT_FIELDS = {
-    "binary": ("score", "prediction"),
-    "multiclass": ("probabilities", "prediction"),
-    "regression": ("prediction",),
-    "ranking": ("items",),
-}
-"""The fields that can hold a model's output, by task. The usual one comes first."""
 NESTED_OBJECTS = (*INPUT_PARENTS, *VALUE_PARENTS)
 """The objects in which a field may be, besides the top level of the event."""
 UNIT_JOIN_FIELDS = ("unit", "ts")
@@ -162,18 +155,18 @@ class Diagnosis:
         yield f"Samples: {self.read:,} read{held}, {left_out}."
         for reason, count in Counter(reject.reason for reject in self.batch.rejects).most_common():
             first = next(reject for reject in self.batch.rejects if reject.reason == reason)
-            yield f"  {count:,} as {reason}, such as {first.origin}: {first.detail}"
+            yield f"  {count:,} rejected as {reason}, such as {first.origin}: {first.detail}"
         for name in self._models:
             if halves := self.halves.get(name):
                 yield describe_halves(name, halves.paired, halves.lone_responses, halves.lone_requests)
             predictions, outcomes = (self.samples[name, kind] for kind in KINDS)
             joined = f"{count_joined(predictions, outcomes):,} of {len(outcomes.keys):,} outcomes"
-            yield f"{name}: {joined} meet one of {len(predictions.keys):,} predictions."
+            yield f"{name}: {joined} match one of {len(predictions.keys):,} predictions."
 
 
 def describe_halves(model: str, paired: int, lone_responses: int, lone_requests: int) -> str:
     return (
-        f"{model}: {paired:,} of {paired + lone_responses:,} KServe responses meet their request, and "
+        f"{model}: {paired:,} of {paired + lone_responses:,} KServe responses have their request, and "
         f"{lone_requests:,} requests have no response."
     )
 
@@ -218,7 +211,7 @@ def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
     """Lists the fields that the decoder reads from this kind of event."""
     if kind == "outcome":
         return [model.labels.join_on, "model", "ts", *outcome_fields(model), "event_id", "retract"]
-    inputs = [*OUTPUT_FIELDS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
+    inputs = [*model.ml_task.answer_fields, *model.inputs, "arm", "unit"]
     inputs += [name for name in model.covariate_fields if name not in inputs]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 

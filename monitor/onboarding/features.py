@@ -48,7 +48,7 @@ def draft_features(
     room = MAX_FEATURES - len(predictions.reserved["embeddings"])
     for column in predictions.unassigned:
         if why := _why_no_feature(column, times, column.path in kinds) or (
-            "past the limit" if len(chosen) == room else ""
+            "the model has the maximum number of features" if len(chosen) == room else ""
         ):
             left_out[column.path] = why
         else:
@@ -87,16 +87,16 @@ def _draft_segments(draft: Draft, features: dict[str, tuple[FieldProfile, str]],
 def _why_no_feature(column: FieldProfile, times: dict[int, int], is_declared: bool) -> str:
     """Returns the reason to leave a field out, or "" if it can be a feature."""
     tests = {
-        "an embedding past the limit of their number or length": embedding_length(column) > 0,
-        "a list or an object": column.is_structure,
-        "a time": column.is_time,
+        "it is too long for an embedding, or there are too many embeddings": embedding_length(column) > 0,
+        "it is a list or an object": column.is_structure,
+        "it is a timestamp": column.is_time,
         "it looks like a spreadsheet's day numbers; save the column as dates": column.is_day_number,
         "numbers with units or currency signs are not read": column.is_formatted,
         "it looks like an id": column.is_id,
         "it describes the file": column.name in NOT_FEATURES,
         "it might be the label": column.name in USUAL_NAMES["label"] and not column.is_input and not is_declared,
         "it has one value": len(column.counts) == 1 and len(column.values) == column.size > FEW_VALUES,
-        "text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
+        "it is text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
         "it follows the calendar, so each new value would look like a fault": follows_calendar(column, times),
     }
     return next((why for why, holds in tests.items() if holds), "")

@@ -115,7 +115,7 @@ def _shared_fields(predictions: Roles, outcomes: Roles) -> list[_Pair]:
 
 
 def _needed(pairs: list[_Pair]) -> list[_Pair]:
-    """Drops each pair that the others make needless. One with a single value stays, since later data may have more."""
+    """Drops the pairs that are not needed to identify an actual. A constant stays, since later data may vary."""
     for pair in [*pairs]:
         rest = [each for each in pairs if each is not pair]
         if rest and len(pair[1].counts) > 1 and _identifies([other for _, other in rest]):
@@ -139,6 +139,6 @@ def draft_shared_actuals(draft: Draft, predictions: Roles, outcomes: Roles) -> N
     longest = max([0, *delays])
     guess_periods(draft, made_at.values(), None)
     draft.guess("labels.join_on", "unit", "forecasts of several horizons share one actual")
-    draft.guess("labels.applies_to", "all", "the actual is for every horizon")
-    seen = f"an actual came up to {about(longest)} after its first forecast; cover the longest horizon"
+    draft.guess("labels.applies_to", "all", "one actual labels the forecasts of every horizon")
+    seen = f"an actual came up to {about(longest)} after its first forecast; `wait` must cover the longest horizon"
     draft.guess("labels.wait", wait_for(WAIT_MARGIN * longest or DAY), seen)

@@ -41,8 +41,8 @@ MAX_VALUES = 20
 """How many business values to suggest."""
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
 """A number on a click whose path has one of these words is taken for a business value."""
-_UNKNOWN_ZONE = "UTC", "the times have no zone; name theirs, such as Europe/Berlin"
-_PARTS = {"unit": "what is forecast", "id": "one forecast of it"}
+_UNKNOWN_ZONE = "UTC", "the timestamps have no time zone; name the one that they are in, such as Europe/Berlin"
+_PARTS = {"unit": "identifies what is forecast", "id": "identifies one forecast, with its horizon"}
 
 
 class Configuration(NamedTuple):
@@ -79,7 +79,7 @@ def infer_configuration(
             section.put("model", model)
             for key, (value, why) in experiment.items():
                 section.guess(key, value, why)
-    whole.comment("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
+    whole.comment("kafka: {bootstrap_servers: localhost:9092}  # without Kafka, events come over HTTP or from files")
     whole.comment("notify: [{webhook: http://127.0.0.1:9000/hook}]")
     for sample in (predictions, outcomes):
         if sample.problems:
@@ -92,7 +92,9 @@ def infer_configuration(
         source += f" and {len(outcomes.rows):,} outcomes"
     header = [f"# From {source}. Read each `guess`, and settle each `CHECK`."]
     if is_cut or predictions.is_cut:
-        header.append("# Those are only a part, so a version or an experiment that begins elsewhere is not seen.")
+        header.append(
+            "# These are only a part of the files, so a version or an experiment in the other events is missed."
+        )
     return Configuration("\n".join([*header, *whole.lines()]), whole.questions)
 
 
@@ -169,7 +171,7 @@ def _draft_model(
     control = min(arms, key=lambda text: (not re.search("control|base", text.lower()), text))
     return {
         "control": (control, f"of the values of {arm.path}"),
-        "metrics": (metrics, "the first decides, and the rest guard"),
+        "metrics": (metrics, "the first metric decides the winner, and the others are guardrails"),
     }
 
 
@@ -177,10 +179,8 @@ def _guess_roles(
     prediction_sample: Sample, outcome_sample: Sample, schema: bentoml.Schema | None
 ) -> tuple[Roles, Roles | None, Forecast | None]:
     """Guesses the roles that do not depend on the task. Fields with a use of their own are set aside first."""
-    predictions, outcomes = (
-        Roles(profile(prediction_sample.rows)),
-        Roles(profile(outcome_sample.rows)) if outcome_sample.rows else None,
-    )
+    predictions = Roles(profile(prediction_sample.rows))
+    outcomes = Roles(profile(outcome_sample.rows)) if outcome_sample.rows else None
     forecast = reserve_quantiles(predictions)
     assign_answers(predictions, schema.with_role("prediction") if schema else prediction_sample.answer_keys)
     reserve_embeddings(predictions)
@@ -218,10 +218,12 @@ def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved:
     names = [claim_name(draft, column, taken) for column in numbers]
     if names and are_clicks:
         draft.guess(
-            "values", {name: {"combine": "sum"} for name in names}, "added up over a list's clicks; 0 with none"
+            "values",
+            {name: {"combine": "sum"} for name in names},
+            "summed over a list's clicks, and 0 for a list with no click",
         )
     elif names:
-        draft.guess("values", names, "numbers that come with the outcome; more is taken as better")
+        draft.guess("values", names, "numbers that come with the outcome; higher is assumed to be better")
     return names
 
 
@@ -271,6 +273,4 @@ def _draft_fields(
             "no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
         )
     if "ts" not in predictions.assigned:
-        draft.comment(
-            "No field looks like a time, so `replay` gives totals only, and the daemon takes each event's arrival."
-        )
+        draft.comment("No field looks like a time, so `replay` gives totals only, and the daemon uses arrival times.")

@@ -57,8 +57,8 @@ def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | 
     if own != other:
         fields = f"`unit` to {own} under `predictions.fields` and to {other} under `outcomes.fields`"
     advice = (
-        f"The outcomes name no single prediction, but they have {other}, for which there are predictions. To join by "
-        f"it and by time, set `labels: {{join_on: unit}}` with a `wait`, and {fields}."
+        f"The outcomes name no single prediction, but their {other} matches predictions. To join by that field "
+        f"and by time, set `labels: {{join_on: unit}}` with a `wait`, and {fields}."
     )
     if predictions.columns.describe("id") == own:
         advice += (
@@ -75,7 +75,7 @@ def _unnumbered_outcomes(predictions: DecodedSample, outcomes: DecodedSample) ->
         call, row = parse.short_repr(named[0]), parse.short_repr(f"{named[0]}:0")
         yield (
             f"{len(named):,} of {len(outcomes.keys):,} outcomes name a call with several rows, such as {call}, and so "
-            f"meet none of them. Give each the id of its row, such as {row} for the first."
+            f"match none of its rows. Give each outcome the id of its row, such as {row} for the first."
         )
 
 
@@ -84,7 +84,7 @@ def _poor_join(key: str, predictions: DecodedSample, outcomes: DecodedSample, jo
     examples = [", ".join(map(parse.short_repr, texts[:MAX_EXAMPLE_IDS])) for texts in (own, other)]
     sides = f"Predictions have {key}s such as {examples[0]}, and outcomes such as {examples[1]}."
     remedy = _key_difference(key, own, other, joined) or _suggest_key(key, predictions, outcomes)
-    return f"Few outcomes meet a prediction. {sides} {remedy}"
+    return f"Few outcomes match a prediction. {sides} {remedy}"
 
 
 def _suggest_key(key: str, predictions: DecodedSample, outcomes: DecodedSample) -> str:
@@ -156,5 +156,5 @@ def _implausible_delays(model: ModelSettings, predictions: DecodedSample, outcom
     if len(delays) and np.median(delays) < 0:
         yield (
             f"Outcomes come {about(-int(np.median(delays)))} before their predictions. "
-            "Look at `time.zone`, and at whether one side has seconds for milliseconds."
+            "Check `time.zone`, and whether one side sends seconds and the other milliseconds."
         )

@@ -17,7 +17,10 @@ from monitor.onboarding.diagnosis import DecodedSample, suggest_path
 
 MAX_LISTED_VALUES = 10
 MIN_COLLAPSE = 3
-"""The highest scores lack positives if as many scores just below have this many times more, and by this many SDs."""
+"""The highest scores lack positives if an equal number of rows just below them has this many times more.
+
+The difference must also be at least this many standard deviations.
+"""
 
 
 def find_label_mistakes(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
@@ -42,12 +45,12 @@ def _bad_weights(path: str, predictions: DecodedSample, outcomes: DecodedSample)
         if bad := [reject for reject in sample.rejects if reject.reason == "bad_weight"]:
             yield (
                 f"{len(bad):,} of {len(sample.columns):,} {kind}s are rejected for their `weight`, as with "
-                f"{bad[0].detail}. A weight is the number of cases that a row stands for, or is left empty for 1."
+                f"{bad[0].detail}. A weight is the number of cases that a row represents. An empty weight means 1."
             )
         weights = read_weights(sample.columns, path)
         weights = weights[weights >= 0]
         if len(weights) and not weights.any():
-            yield f"Every {kind}'s {path} is 0, so as a `weight` it leaves them out of every metric."
+            yield f"Every {kind}'s {path} is 0. As their `weight`, that leaves them out of every metric."
         elif len(weights) and weights.max() <= 1 and weights[weights > 0].min() < 1:
             yield (
                 f"No {kind}'s {path} is above 1. If it is a sampling rate, `weight` needs its inverse: 50 for a row "
@@ -94,8 +97,8 @@ def _impossible_labels(model: ModelSettings, predictions: DecodedSample, outcome
     if count := np.count_nonzero(labelled & impossible):
         yield (
             f"{count:,} of the {np.count_nonzero(impossible):,} predictions that fail `labels.possible_where` have a "
-            "label, which is ignored. That is right for a few appeals. If these were let through, as a hold-out is, "
-            "list their value too."
+            "label, which is ignored. A few such labels are normal, as after an appeal. If these predictions were "
+            "let through, as in a hold-out, add their value to `possible_where`."
         )
 
 

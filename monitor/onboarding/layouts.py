@@ -110,7 +110,7 @@ def _judge_objects(name: str, lists: list[list[Any]], kind: Kind) -> str | None:
 
 
 def _judge_values(name: str, lists: list[list[Any]]) -> str | None:
-    """The same for lists of bare answers. Lists that always have one length may be the parts of one answer."""
+    """Judges lists of bare answers as `_judge_objects` does. Lists of one length may be the parts of one answer."""
     if name not in ("predictions", "scores"):
         return None
     if len({*map(len, lists)}) > 1 or len(lists[0]) == 1 or isinstance(lists[0][0], list):

@@ -1,8 +1,8 @@
-"""Takes samples of large folders whose predictions and outcomes can meet, for `init` and `check`.
+"""Samples large folders so that the sampled outcomes match the sampled predictions, for `init` and `check`.
 
 The first events of two folders need not belong together. Labels may have been collected for a year and captures kept
 for a month, or labelling may have begun last week. A few events of many files are then *skimmed* for the ids of the
-other side, and the sample starts with the files that have some. No event is dropped for meeting nothing, so a poor join
+other side, and the sample starts with the files that have some. An event that matches nothing is kept, so a poor join
 still shows.
 """
 
@@ -18,7 +18,7 @@ from monitor.onboarding.samples import Sampled, read_files
 from monitor.onboarding.unpacking import Sample, unpack_sample
 
 MIN_MEETING_SHARE = 0.1
-"""The first events are kept if this share of the smaller sample meets the other."""
+"""The first events are kept if this share of the smaller sample matches the other."""
 MAX_SKIMMED_FILES, MAX_SKIMMED_BYTES = 2000, 1 << 30
 """The skimmed files are spread evenly. A bucket's objects are downloaded whole, so their sizes are limited too."""
 _WEIGHED_MESSAGES = 50

@@ -20,7 +20,6 @@ from monitor.ingest.objects import Dicts
 from monitor.ingest.tables import plain_field_warnings
 from monitor.onboarding.diagnosis import (
     NESTED_OBJECTS,
-    OUTPUT_FIELDS,
     UNIT_JOIN_FIELDS,
     DecodedSample,
     is_expected,
@@ -86,8 +85,8 @@ def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: Dec
         columns = Columns(Dicts(events), FieldMapping(model, kind))
         return not all(parse.is_missing(value) for name in names for value in columns.raw(name, NESTED_OBJECTS))
 
-    outputs = OUTPUT_FIELDS.get(model.task or "", ())
-    if not outputs or has(predictions, "prediction", outputs):
+    outputs = model.ml_task.answer_fields
+    if not model.task or has(predictions, "prediction", outputs):
         return False
     return (
         has(outcomes, "prediction", outputs)
@@ -112,7 +111,7 @@ def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, othe
     reasons = {reject.reason for reject in sample.rejects}
     fields_by_reason = {
         "missing_id": ["id"],
-        "missing_output": OUTPUT_FIELDS.get(model.task or "", ())[:1],
+        "missing_output": model.ml_task.answer_fields[:1] if model.task else (),
         "missing_label": outcome_fields(model)[:1],
     }
     needed = [name for reason, names in fields_by_reason.items() if reason in reasons for name in names]
@@ -140,13 +139,15 @@ def _implausible_times(sample: DecodedSample, kind: Kind, now: int) -> Iterator[
         median, raw = int(np.median(times)), sample.present("ts")[0]
         if median < YEAR_2000 or median > now + 365 * DAY:
             unit = sample.columns.mapping.time.format
-            how = f"`time.format` reads it as {unit}" if unit else "An epoch's unit is told by its size"
+            how = (
+                f"`time.format` reads it as {unit}" if unit else "The unit of an epoch number is inferred from its size"
+            )
             likely = (
                 "seconds are taken for milliseconds" if median < YEAR_2000 else "milliseconds are taken for seconds"
             )
             yield (
-                f"The {kind}s' times are around {iso(median)}, such as {parse.short_repr(raw)}. {how}; "
-                f"it may be that {likely}, here or by the producer. If it is no epoch, set `time.format`."
+                f"The {kind}s' times are around {iso(median)}, such as {parse.short_repr(raw)}. {how}. "
+                f"Perhaps {likely}, here or by the producer. If it is not an epoch number, set `time.format`."
             )
     elif sample.present("ts") and (bad := [reject for reject in sample.rejects if reject.reason == "bad_ts"]):
         hint = " Are they seconds, or milliseconds?" if _is_first_time_out_of_range(sample) else ""
@@ -168,7 +169,7 @@ def _thin_windows(model: ModelSettings, predictions: DecodedSample) -> Iterator[
     if times and (span := np.ptp(times)) > length and (expected := len(times) * length / span) < MIN_WINDOW_PREDICTIONS:
         yield (
             f"At the sample's rate the longest window, {name}, holds {expected:,.0f} predictions, so only a large drop "
-            "would show. Unless the sample is thinned, set longer `windows`."
+            "would show. If the sample has all of your traffic, set longer `windows`."
         )
 
 
@@ -177,6 +178,6 @@ def _unknown_labels(model: ModelSettings, sample: DecodedSample) -> Iterator[str
     if model.classes and words:
         listed = ", ".join(f"{word} ({count:,})" for word, count in words.most_common(10))
         yield (
-            f"Labels come in unknown words: {listed}. The `classes` are {', '.join(model.classes[:10])}. List yours "
-            "there, or map them, as in `outcomes: {label: {chargeback: 1, paid: 0}}`."
+            f"Some labels are not among the `classes` ({', '.join(model.classes[:10])}): {listed}. List them under "
+            "`classes`, or map them, as in `outcomes: {label: {chargeback: 1, paid: 0}}`."
         )

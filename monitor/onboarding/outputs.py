@@ -188,9 +188,9 @@ def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProf
     )
     assigned["score"], *predictions.alternatives["score"] = scores
     if _correlation(scores[0].numbers_by_row, truth) < -MIN_CORRELATION:
-        predictions.questions["score"] = "it falls as the label rises, and a higher score must mean the positive class"
+        predictions.questions["score"] = "this score falls as the label rises, but a higher score must mean positive"
     elif len(scores) > 1 and not _correlation(scores[0].numbers_by_row, truth):
-        predictions.questions["score"] = "the model's score for the positive class"
+        predictions.questions["score"] = "this must be the model's score for the positive class"
 
 
 def _spellings(column: FieldProfile) -> set[str | float]:

@@ -77,9 +77,9 @@ def guess_periods(draft: Draft, times: Collection[int], rare_share: float | None
         return
     if per_week < MIN_PER_WEEK or pace.gap > DAY:
         windows.append("30d")
-    draft.guess("windows", windows, f"{seen}; remove this if the sample is thinned")
+    draft.guess("windows", windows, f"{seen}; remove this if real traffic is higher")
 
     weeks = math.ceil(max(MIN_PER_WEEK / per_week, BATCHES_IN_BASELINE * pace.gap / WEEK))
     if (baseline := min(weeks, MAX_BASELINE_WEEKS) * WEEK) > DEFAULT_BASELINE:
-        why = "a week has too little to learn from; remove this if the sample is thinned"
+        why = "a week has too little data for a baseline; remove this if real traffic is higher"
         draft.guess("baseline", format_duration(baseline), why)

@@ -242,7 +242,7 @@ def _assign_time(roles: Roles) -> None:
     times = [column for column in roles.unassigned if column.is_time]
     roles.assign("ts", sorted(times, key=lambda column: not EVENT_WORDS & {*column.words}))
     if roles.alternatives.get("ts"):
-        roles.questions["ts"] = "the time of the event itself"
+        roles.questions["ts"] = "this must be the time at which the event happened"
 
 
 def _extend_id_with_time(roles: Roles, outcomes: Roles | None) -> None:
@@ -253,7 +253,10 @@ def _extend_id_with_time(roles: Roles, outcomes: Roles | None) -> None:
         and time
         and len({(text, time.texts.get(row)) for row, text in key.texts.items()}) * NEARLY_ALL > len(key.counts)
     ):
-        roles.id_part, roles.questions["id"] = time, f"{key.path} repeats, so it is taken together with the time"
+        roles.id_part, roles.questions["id"] = (
+            time,
+            f"{key.path} repeats, so the id is that field together with the timestamp",
+        )
         if outcomes:
             same = [column for column in outcomes.unassigned if column.counts.keys() & time.counts.keys()]
             outcomes.id_part = max(

@@ -60,6 +60,6 @@ def ask_if_nothing_joins(draft: Draft, sample: Sample, predictions: Roles, outco
     if not own.counts.keys() & other.counts.keys():
         first, second = (parse.short_repr(next(iter(column.counts))) for column in (own, other))
         draft.ask_in_comment(
-            f"no outcome meets a prediction. Predictions have ids such as {first}, and outcomes such as {second}. "
-            f"{_HOW_TO_NAME_A_CALL.get(sample.layout.format, '')}Row i of a call with several has the id ID:i, from 0."
+            f"no outcome matches a prediction. Predictions have ids such as {first}, and outcomes such as {second}. "
+            f"{_HOW_TO_NAME_A_CALL.get(sample.layout.format, '')}A call with several rows has the ids ID:0, ID:1, ..."
         )

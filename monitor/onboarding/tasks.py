@@ -63,7 +63,7 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         draft.ask("task", "multiclass", "or regression, without `classes`, if these numbers are amounts")
     else:
         draft.guess("task", "multiclass", f"there are {len(seen)} classes")
-    draft.guess("classes", seen[:MAX_CLASSES], "those in the sample; a class that is not listed is rejected")
+    draft.guess("classes", seen[:MAX_CLASSES], "the classes in the sample; a class that is not listed is rejected")
     return "multiclass"
 
 
@@ -83,7 +83,7 @@ def _draft_ranking(draft: Draft, predictions: Roles, outcomes: Roles | None) -> 
         predictions.unassign(role)
     items_seen = predictions.assigned["items"].entries
     draft.guess("task", "ranking", f"{predictions.assigned['items'].path} is a list")
-    draft.guess("k", guessed_cutoffs(predictions), "no more than the longest list has")
+    draft.guess("k", guessed_cutoffs(predictions), "at most the length of the longest list")
     if any(isinstance(item, dict) for items in predictions.assigned["items"].lists for item in items):
         predictions.questions["items"] = (
             "its entries are objects, so add [*] and the key of their ids, as in slate[*].sku"
@@ -124,7 +124,9 @@ def _draft_binary(draft: Draft, predictions: Roles, label: FieldProfile | None, 
     draft.guess(
         "task",
         "binary",
-        "the labels have two values" if label and len(label.counts) == 2 else "there is one score or answer",
+        "the labels have two values"
+        if label and len(label.counts) == 2
+        else "each prediction has a single score or class",
     )
     classes = [
         column for column in (label, predictions.assigned.get("prediction")) if column and not column.is_probability
@@ -134,7 +136,7 @@ def _draft_binary(draft: Draft, predictions: Roles, label: FieldProfile | None, 
         draft.ask(
             "classes",
             sorted(seen, key=lambda text: -counts[text]),
-            "[negative, positive]; the rarer was taken as positive",
+            "[negative, positive]; the rarer class was taken as positive",
         )
     elif classes and label:
         draft.ask("outcomes.label", {seen[0]: 1}, "the only label seen was taken as positive")
@@ -144,7 +146,7 @@ def _draft_binary(draft: Draft, predictions: Roles, label: FieldProfile | None, 
 
 def _draft_binary_with_mapped_labels(draft: Draft, predictions: Roles, label: FieldProfile) -> TaskName:
     """Writes a binary task for a score whose labels have over two values. The commonest is taken as negative."""
-    draft.guess("task", "binary", "there is one score")
+    draft.guess("task", "binary", "each prediction has a single score")
     words = [text for text, _ in label.counts.most_common(FEW_VALUES)]
     draft.ask(
         "outcomes.label",
@@ -165,13 +167,13 @@ def _guess_score_scale(draft: Draft, predictions: Roles) -> None:
         draft.guess(
             "scores",
             [0, top] if top else "unbounded",
-            f"they run from {low:.4g} to {high:.4g}, so they are no probabilities",
+            f"they run from {low:.4g} to {high:.4g}, so they are not probabilities",
         )
         if "prediction" not in predictions.assigned:
             draft.ask(
                 "threshold",
                 top // 2 if top else float(f"{np.median(score.numbers):.3g}"),
-                "the score from which you act",
+                "you act on scores at or above this",
             )
     elif score and "prediction" not in predictions.assigned:
-        draft.guess("threshold", 0.5, "the score from which you act")
+        draft.guess("threshold", 0.5, "you act on scores at or above this")

@@ -136,13 +136,13 @@ def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, 
     labelled = np.mean([key in known for key, time in predicted.items() if time <= oldest_until])
     if labelled < NEARLY_ALL and longest >= CUT_OFF_SHARE * (max(known.values()) - oldest_until):
         seen = f"labels were still coming after {about(longest)}, when {labelled:.0%} of the oldest predictions had one"
-        advice = "Later labels than this are left out, and alerts may lag by this long"
+        advice = "Labels that take longer than `wait` are left out, and alerts may lag by `wait`"
         draft.ask("labels.wait", wait_for(max(CUT_OFF_WAIT_MARGIN * longest, Labels().wait)), f"{seen}. {advice}")
     elif not has_one_zone:
-        seen = f"the slowest took {about(longest)} if the zone is UTC, and up to {about(MAX_ZONE_OFFSET)} more if not"
+        seen = f"the slowest label took {about(longest)} in UTC, or up to {about(MAX_ZONE_OFFSET)} more in another zone"
         draft.guess("labels.wait", wait_for(WAIT_MARGIN * (longest + MAX_ZONE_OFFSET)), seen)
     else:
-        seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
+        seen = f"the slowest label took {about(longest)}; a short sample may miss slower labels"
         draft.guess("labels.wait", wait_for(WAIT_MARGIN * longest), seen)
 
 
@@ -171,5 +171,8 @@ def guess_labels(draft: Draft, predictions: Roles, outcomes: Roles | None, task:
     if task == "binary" and not label:
         draft.ask("outcomes.label", 1, "the outcomes have no label, so each was taken as a positive")
     if has_only_positives(outcomes, task) or (task == "ranking" and "item" in outcomes.assigned):
-        why = "only positives seem to be reported, so no outcome by `wait` is a negative. Alerts lag by that long"
+        why = (
+            "only positives seem to be reported, so a prediction with no outcome after `wait` counts as negative. "
+            "Alerts lag by `wait`"
+        )
         draft.ask("labels.absent", "negative", why)

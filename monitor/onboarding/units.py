@@ -128,11 +128,13 @@ def draft_unit_join(draft: Draft, predictions: Roles, outcomes: Roles, task: str
         draft.ask_in_comment("no field of the outcomes looks like a time, which a join by unit needs. Name it as `ts`.")
     slowest = int(np.quantile(delays, 0.99, method="higher")) if delays else 0
     if task == "ranking" or (_recurs(other) and not only_positives):
-        draft.ask("labels.applies_to", "latest", "outcomes recur, so each is for its unit's last prediction; or all")
-        seen = f"the slowest came {about(slowest)} after that prediction" if delays else "the sample does not show it"
+        draft.ask(
+            "labels.applies_to", "latest", "a unit has many outcomes, so each labels its last prediction; or `all`"
+        )
+        seen = f"the slowest outcome took {about(slowest)}" if delays else "the sample does not show the delay"
         draft.ask("labels.wait", wait_for(WAIT_MARGIN * slowest if delays else USUAL_HORIZON * DAY), seen)
         return
-    draft.guess("labels.applies_to", "all", "an outcome is for all of its unit's predictions within `wait`; or latest")
+    draft.guess("labels.applies_to", "all", "an outcome labels all its unit's predictions within `wait`; or `latest`")
     gaps = [gap for times in scored.values() for gap in np.diff(times).tolist() if gap]
     usual = USUAL_HORIZON * min(float(np.median(gaps)) if gaps else DAY, DAY)
     named = _named_horizon([predictions.assigned.get("score"), predictions.assigned.get("prediction"), label])

@@ -96,7 +96,7 @@ def _has_unsplit_answers(sample: Sample) -> bool:
 def name_inputs(sample: Sample) -> Sample:
     """Returns one model's predictions with placeholder `columns`, if their inputs have only positions.
 
-    The adapter has the last word: names that it does not give to most rows are dropped.
+    The names are dropped unless the adapter can apply them to most rows.
     """
     if not sample.is_from_platform:
         return sample
@@ -169,7 +169,7 @@ def _mapping(source: Source, kind: Kind) -> FieldMapping:
 
 
 def as_rows(events: list[Document], source: Source, kind: Kind) -> list[Document]:
-    """Returns the rows for the events that a source's adapter gave. The source's `fields` have no say."""
+    """Returns the rows for the events that a source's adapter gave. The source's `fields` is ignored."""
     columns = Columns(Dicts(events), _mapping(source.model_copy(update={"fields": {}}), kind))
     supplied = {name: columns.raw(name) for name in _SUPPLIED}
     if source.has_rows:

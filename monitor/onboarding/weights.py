@@ -65,13 +65,13 @@ def draft_weight(draft: Draft, predictions: Roles, outcomes: Roles | None) -> No
     doubtful = [] if weights else [column for roles in sides for column in _doubtful(roles)]
     for path in dict.fromkeys(column.path for column in doubtful):
         draft.comment(
-            f"If {path} is the number of cases that a row stands for, set `weight: {to_yaml(path)}`, and remove it "
+            f"If {path} is the number of cases that a row represents, set `weight: {to_yaml(path)}`, and remove it "
             "from `features` or `values`."
         )
 
 
 def _draft_setting(draft: Draft, weights: list[FieldProfile]) -> None:
-    column, meaning = weights[0], "the number of cases that a row stands for"
+    column, meaning = weights[0], "the number of cases that a row represents"
     if others := sorted({other.path for other in weights} - {column.path}):
         draft.ask("weight", column.path, f"{meaning}; or {', '.join(others)}. Both kinds of event use this one path")
     elif not _is_named_weight(column):

@@ -106,7 +106,7 @@ def _is_day_first(read: Callable[[], Iterable[Row]], columns: Collection[str]) -
     year_may_be_first = max(years) < 100 and len(years) > len(firsts)
     if (max(firsts) > _MONTHS) == (max(seconds) > _MONTHS) or year_may_be_first:
         raise ValueError(
-            f"{example}, and the file's dates do not tell in which order the day, the month and the year come. "
-            'Write them like 2026-03-04, or say it in the model, as in `time: {format: "%d/%m/%Y %H:%M"}`'
+            f"{example}, and the file's dates do not show the order of day, month and year. "
+            'Write them like 2026-03-04, or give the model a format, as in `time: {format: "%d/%m/%Y %H:%M"}`'
         )
     return bool(max(firsts) > _MONTHS)

@@ -58,7 +58,7 @@ def _reject_if_totals(row: Row) -> Row:
     cells = [cell for cell in content.values() if cell] if isinstance(content, dict) else []
     if not cells or not _TOTALS_LABEL.fullmatch(cells[0]):
         return row
-    detail = f"the last row starts with {cells[0]}, so it is no event"
+    detail = f"the last row starts with {cells[0]}, so it is taken for totals and not for an event"
     return line, Unreadable("bad_row", detail, ",".join(cells)), size
 
 

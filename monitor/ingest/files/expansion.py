@@ -56,5 +56,7 @@ class _LimitedStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         size: int = self._stream.readinto(buffer)
         self.expanded_bytes += size
-        check_expansion(self.expanded_bytes, self._file.tell(), MAX_TEXT_RATIO, "decompress it first if that is right")
+        check_expansion(
+            self.expanded_bytes, self._file.tell(), MAX_TEXT_RATIO, "if you trust the file, decompress it first"
+        )
         return size

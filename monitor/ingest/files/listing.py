@@ -67,11 +67,11 @@ def list_files(predictions: Sequence[str | Path], outcomes: Sequence[str | Path]
             raise UserError(describe_no_match(location, found))
         others = more_precise(location, locations)
         listing.files += [(file, kind) for file in found.files if not any(each.has(file) for each in others)]
-        rivals = more_precise(location, [each for each in locations if each[1] != kind])
-        if all(any(rival.has(file) for rival in rivals) for file in found.files):
+        of_other_kind = more_precise(location, [each for each in locations if each[1] != kind])
+        if all(any(each.has(file) for each in of_other_kind) for file in found.files):
             raise UserError(
-                f"No file of {location} is left to read as {kind}s: a more precise argument has them all, such as "
-                f"{found.files[0]}. Name the predictions and the outcomes so that they do not overlap."
+                f"No file of {location} is left to read as {kind}s: a more specific argument names them all, "
+                f"such as {found.files[0]}. Name the predictions and the outcomes so that they do not overlap."
             )
         listing.unreadable += found.unreadable
         if found.left_out:

@@ -64,7 +64,7 @@ class Location:
     pattern: tuple[str, ...] = ()
     bucket: Bucket | None = None
     file: DataFile | None = None
-    """The file at `root`, if that is no folder."""
+    """The file at `root`, or None if `root` is a folder."""
     has_rotated: bool = False
     """Whether `app.log.1` fits wherever `app.log` does."""
 

@@ -1,7 +1,7 @@
 """Keeps the record of what `send --follow` has sent of one location, in an SQLite file.
 
-The record has a `Mark` for each file that exists. A bucket's objects never grow, so after a day their marks make way
-for a hash of 8 bytes each, in one list for each folder and day.
+The record has a `Mark` for each file that exists. A bucket's objects never grow, so after a day each of their marks is
+replaced by a hash of 8 bytes, in one list for each folder and day.
 A save writes only what has changed, in one transaction.
 """
 

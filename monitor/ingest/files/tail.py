@@ -86,7 +86,7 @@ def unsent_rows(
         if is_json and not isinstance(read_json(_read(copy, 0, formats.MAX_LINE_LENGTH)), list | dict):
             raise ValueError(f"it is not one whole JSON value of up to {formats.MAX_LINE_LENGTH >> 20} MiB")
         is_csv = is_text and not is_json
-        line = _last_line_that_stands(mark, copy) if is_csv else mark.line
+        line = _last_line_sent_whole(mark, copy) if is_csv else mark.line
         is_complete = is_complete or seems_finished(os.fstat(stream.fileno()).st_mtime_ns // 1000)
         is_cut = is_csv and not is_complete and _cut_last_line(copy)
         mark = _mark_at(copy, _size(copy), line=line)
@@ -103,8 +103,8 @@ def seems_finished(modified: int) -> bool:
     return now() - modified > FINISHED_AFTER
 
 
-def _last_line_that_stands(mark: Mark, text: IO[bytes]) -> int:
-    """Return the line up to which a CSV file is sent. A line that was sent without its end and has grown is not."""
+def _last_line_sent_whole(mark: Mark, text: IO[bytes]) -> int:
+    """Return the last line of a CSV file that was sent whole. A line that has grown since must be sent again."""
     around = _read(text, mark.checked - 1, 2) if mark.checked else b""
     if len(around) < 2 or b"\n" in around or b"\r" in around:
         return mark.line
@@ -129,7 +129,7 @@ def _unsent_lines(
             block = lines + end
         after = _mark_at(stream, mark.start + len(block))
         if not _fits(mark, stream):
-            raise ValueError("it was written anew while it was read")
+            raise ValueError("it was overwritten while it was read")
         if not block:
             raise _unfinished()
         during = replace(after, start=mark.start, lines_before=mark.lines_before)
@@ -141,8 +141,8 @@ def _unsent_lines(
 
 
 def _unfinished(is_csv: bool = False) -> ValueError:
-    until = "it has one, or the file is unchanged for an hour" if is_csv else "it has one"
-    return ValueError(f"its last line has no end. The lines before it are sent, and it follows once {until}")
+    until = "it ends, or the file is unchanged for an hour" if is_csv else "it ends"
+    return ValueError(f"its last line has no end. The earlier lines are sent, and that line is sent once {until}")
 
 
 def _cut_last_line(text: IO[bytes]) -> bool:

@@ -49,7 +49,7 @@ def _read_first_sheet(file: IO[bytes], file_bytes: int, headers: Headers) -> Ite
         _check_sizes(ZipFile(file), file_bytes)
         sheets = load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets
     except (BadZipFile, KeyError):
-        raise ValueError("it is no .xlsx workbook, or has a password") from None
+        raise ValueError("it is not an .xlsx workbook, or has a password") from None
     for sheet in sheets:
         # Some writers state a wrong size, which would cut the sheet short.
         sheet.reset_dimensions()

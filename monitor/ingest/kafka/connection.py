@@ -174,7 +174,7 @@ class Connection:
         """
         for name, topic in self._client.describe(names).items():
             if topic.id != self._checkpoint.topic_ids[name]:
-                raise ClientError(f"topic {name} was made again")
+                raise ClientError(f"topic {name} was recreated")
 
     def _discover(self) -> None:
         """Update the assignment for topics that were created, given more partitions, deleted or recreated."""
@@ -188,7 +188,7 @@ class Connection:
 
         recreated = {name for name in ids if old_ids.get(name) not in (None, "", ids[name])}
         for name in recreated:
-            log.warning("The topic %s was deleted and made again; reading it from its start", name)
+            log.warning("The topic %s was deleted and recreated; reading it from its start", name)
         offsets = {key: offset for key, offset in self._checkpoint.offsets.items() if key[0] not in recreated}
         self._checkpoint = replace(self._checkpoint, offsets=offsets, topic_ids=old_ids | ids)
 

@@ -47,7 +47,7 @@ class Login:
         self._retry_delay = MIN_RETRY_DELAY
 
     def token(self) -> Token:
-        """Return a token that has not expired. If a renewal fails, the old token serves on. Raises LoginError."""
+        """Return a token that has not expired. If a renewal fails, that is the old token. Raises LoginError."""
         with self._lock:
             token = self._valid_token()
             if token and token.age < min(token.lifetime // 2, MAX_REUSE):

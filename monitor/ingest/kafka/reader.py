@@ -56,7 +56,7 @@ class Reader:
         `has_calls` says that a message may hold many events, and makes the polls smaller.
         A partition is paused while it is more than `max_ahead` ahead of the slowest.
 
-        Without `publishes`, the reader sets no offsets of the group either, as a catch-up's must not.
+        With `publishes` off, as in a catch-up, the reader does not set the group's offsets.
         Raises UserError if the settings need an extra that is not installed.
         """
         client_class(settings)

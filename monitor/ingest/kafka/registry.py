@@ -178,7 +178,7 @@ class Registry:
             raise _SchemaUnavailable(f"it is not valid {name}: {error!r}") from None
 
     def _protobuf(self, route: str) -> Callable[[io.BytesIO], Any]:
-        """Return the reader of a Protobuf schema. Of two references with one name, the nearer to the schema stands."""
+        """Return the reader of a Protobuf schema. If two references have one name, the nearer one is used."""
         from monitor.ingest.kafka.protobuf import protobuf_reader
 
         root = self._fetch(f"{route}?format=serialized")

@@ -114,7 +114,7 @@ def _call_id(event_id: str, body_id: Any) -> Any:
     """Choose between `Ce-Id` and V2's `id` the one that the caller knows, and so can put on a label.
 
     Where the caller gave none, the logger and the model server each make up a UUID. Only the server's is sent back.
-    The request has no say, so that a call has the same id whether or not its request came.
+    The request is not consulted, so that a call has the same id whether or not its request came.
     """
     is_made_up = isinstance(body_id, str) and _UUID.fullmatch(body_id) and not _UUID.fullmatch(event_id)
     return event_id if is_made_up or body_id in (None, "") else body_id

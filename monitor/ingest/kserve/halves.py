@@ -28,11 +28,11 @@ MAX_WAITING, MAX_WAITING_BYTES = 100_000, 64 << 20
 RELEASE_BYTES = 2 << 20
 """The responses whose wait is over are released about this many bytes at a time, since each may have many rows."""
 REMEMBERED_FOR, MAX_REMEMBERED = HOUR, 200_000
-"""A half that has left is remembered by a hash for this long, if it is among the model's latest so many."""
+"""The hash of a half that no longer waits is kept for this long. A model keeps at most this many hashes."""
 MAX_REQUEST_LAG = SECOND
 """A request that is dated further than this after a response belongs to a later call under the same id."""
 MAX_CANDIDATES = 64
-"""A half is compared with the latest so many halves that wait under its id."""
+"""A half is compared with at most this many of the latest halves that wait under its id."""
 
 
 class HalfMessage(msgspec.Struct, frozen=True, gc=False):
@@ -78,7 +78,7 @@ class HalfCounts:
     paired: int = 0
     lone_requests: int = 0  # those that expired
     lone_responses: int = 0  # those that were counted without features
-    late_requests: int = 0  # those that came after that
+    late_requests: int = 0  # those that came after their response was counted
     cut_short: int = 0  # the lone halves that left early, because too many were waiting
     waiting_requests: int = 0
     waiting_responses: int = 0

@@ -1,4 +1,4 @@
-"""Stands in front of the decoder, and turns KServe's requests and responses into whole calls for it.
+"""Pairs KServe's requests and responses into whole calls, before the decoder reads them.
 
     Records -> split -> halves -> pair -> calls -> Pieces, each with its decoder
 
@@ -157,7 +157,7 @@ class Pairing:
         ]
 
     def _read_half(self, records: Records, index: int, share: Share) -> HalfMessage | Unreadable | None:
-        """Return None for a message that is left to the decoder. That also rejects one on which this step fails."""
+        """Return the half that a record is, or None to leave the record to the decoder, which rejects a bad one."""
         try:
             message = _message_at(records, index)
             if message is None or not isinstance(half := half_of(message), Half):

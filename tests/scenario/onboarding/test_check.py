@@ -50,7 +50,7 @@ def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
     assert "id txn.id 100% '100'" in lines
     assert "ts ts 100% 1767225600, which is 2026-01-01T00:00:00Z" in lines
     assert "m default: 50 predictions, 50 with an outcome." in lines
-    assert lines[-1].startswith("m: At the sample's 86,400 predictions a day, 691,200 ids are remembered for 8d.")
+    assert lines[-1].startswith("m: At the sample's 86,400 predictions a day, 691,200 ids are remembered for 8d to")
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
         ({"predicted": OUTCOMES, "observed": PREDICTIONS}, "look swapped"),
         (
             {"observed": changed(OUTCOMES, label=lambda row: ["paid", "fraud"][row["label"]])},
-            "words: 'paid' (25), 'fraud' (25)",
+            "(0, 1): 'paid' (25), 'fraud' (25)",
         ),
         ({"outcomes": {"where": {"label": "fraud"}}}, "`outcomes.where` keeps no event: label is 0, 1"),
         ({"observed": changed(OUTCOMES, txn=lambda row: {"id": f"{row['txn']['id']}.0"})}, "differ by a decimal point"),
@@ -125,7 +125,7 @@ def test_ids_whose_dates_are_written_differently_are_explained(checked):
 
 def mistakes(out):
     """Returns what `check` prints after the disk use."""
-    return out.partition("besides the buckets.")[2].strip()
+    return out.partition("besides the stored metrics.")[2].strip()
 
 
 @pytest.mark.parametrize(

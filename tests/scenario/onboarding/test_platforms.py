@@ -248,7 +248,7 @@ def test_labels_join_by_a_header_that_the_logger_passes_on(drafted, tmp_path):
 
 def test_ids_that_no_outcome_names_are_asked_about(drafted):
     text = drafted(logs.cloud_events(CALLS, *V1, id=lambda call: f"made-up-{call.ts}"), logs.labels(CALLS))
-    assert re.search("CHECK: no outcome meets a prediction.*must send the header Ce-Id", text)
+    assert re.search("CHECK: no outcome matches a prediction.*must send the header Ce-Id", text)
 
 
 def test_a_log_of_requests_alone_is_refused_with_its_cause(drafted):
@@ -265,7 +265,7 @@ def test_samples_of_large_folders_meet(drafted, monkeypatch, shorter, max_skimme
     calls = logs.make_calls(500, 3 * MINUTE)
     served, known = (calls[300:], calls) if shorter == "captures" else (calls, calls[300:])
     text = drafted(logs.captures(served, *CSV), logs.ground_truth(known))
-    assert ("no outcome meets" in text, "wait: " in text, "only a part" in text) == (False, True, True), text
+    assert ("no outcome matches" in text, "wait: " in text, "only a part" in text) == (False, True, True), text
 
 
 def test_damaged_logs_give_a_draft_or_a_clear_error():
@@ -323,7 +323,7 @@ def test_check_counts_rows_and_finds_no_mistake_in_right_settings(checked, name)
     assert f"fraud: {count} sample predictions" in out
     assert f"{count} predictions, {count} with an outcome" in out
     assert all(f"{field} {field} 100%" in out for field in ("id", "ts", "score", *INPUTS)), out
-    assert out.endswith("besides the buckets."), out
+    assert out.endswith("besides the stored metrics."), out
 
 
 @pytest.mark.parametrize(

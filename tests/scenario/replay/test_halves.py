@@ -45,5 +45,5 @@ def test_check_shows_the_features_of_paired_samples(tmp_path):
     config.write_text(yaml.safe_dump({"models": {"m": KSERVE}}))
     halves = [*(call.response for call in calls), *(call.request for call in calls)]
     printed = command("check", config, write(tmp_path / "log.jsonl", halves)).stdout
-    assert "40 of 40 KServe responses meet their request" in printed
+    assert "40 of 40 KServe responses have their request" in printed
     assert any("amount" in line and "100%" in line for line in printed.splitlines())

@@ -93,8 +93,8 @@ def test_avro_gives_the_plain_events_report_once_the_registry_is_back(kafka, reg
     assert "hunter2" not in daemon.log
 
     checked = command("check", daemon.config, "--topics").stdout
-    assert "avro: 40 of 40 outcomes meet one of 40 predictions." in checked
-    assert "2 as unknown_schema, such as topic" in checked
+    assert "avro: 40 of 40 outcomes match one of 40 predictions." in checked
+    assert "2 rejected as unknown_schema, such as topic" in checked
 
 
 def watch(kafka, registry, start_daemon, topic):

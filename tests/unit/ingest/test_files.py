@@ -156,7 +156,7 @@ UNREADABLE = {
     "headless.csv": (CSV.partition("\n")[2], "name your columns under `fields`"),
     "twice.csv": (CSV.replace("label", "score"), "2 columns are called score"),
     "open-quote.csv": (CSV.replace("São", '"São'), "line 2.*quotation mark"),
-    "book.xlsx": (b"PK", "it is no .xlsx workbook"),
+    "book.xlsx": (b"PK", "it is not an .xlsx workbook"),
     "book.xls": (b"", "save it as CSV"),
     "cut.csv.gz": (SAVED["plain.csv.gz"][:-20], "[Tt]runcated"),
     "cut.parquet": (PARQUET[:-20], "Parquet"),
