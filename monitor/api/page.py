@@ -30,7 +30,8 @@ from monitor.export.page.drilldown import question_of, read_drilldown
 from monitor.export.page.incident import with_address_completed
 from monitor.export.page.render import ASSETS, asset, drilldown_part, live_page, standalone_page
 from monitor.export.page.status import model_statuses
-from monitor.report.history import ChartCursor, Timeline
+from monitor.report.chart_history import ChartCursor
+from monitor.report.history import Timeline
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.snapshot import IDLE_SECONDS

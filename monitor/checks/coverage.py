@@ -37,7 +37,7 @@ from monitor.stats.intervals import Estimate, proportion
 from monitor.tasks.binary import NEGATIVES, POSITIVES, TP
 from monitor.tasks.classifier import from_confusion
 from monitor.tasks.metric import GroupedStats, Metric
-from monitor.windows.selection import is_weighted_by_score
+from monitor.windows.corrections import is_weighted_by_score
 from monitor.windows.view import ModelView
 
 KEY = AlertKey("LabelCoverageDrop")

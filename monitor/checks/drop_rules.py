@@ -16,9 +16,8 @@ from monitor.baseline.period import Exclusion
 from monitor.baseline.recent import RecentModel
 from monitor.baseline.trailing import covered_groups
 from monitor.checks.comparison import PAST_TOLERANCE_Z, MetricComparison, compare_metrics
-from monitor.checks.trade_offs import with_trade_offs
 from monitor.config.limits import Basis
-from monitor.core.arrays import Bools, Floats
+from monitor.core.arrays import Bools, Floats, ratio
 from monitor.core.times import floor
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView, Window
@@ -101,7 +100,7 @@ def firing_drops(comparer: Comparer, comparison: MetricComparison, ended: Sequen
         fires &= comparison.fires_at_once | _spans_days(comparer, comparison)
     window = comparison.window
     is_long = window.end - window.start > comparer.view.timing.day
-    fires = with_trade_offs(comparison, fires | _is_severe(comparer, comparison) if is_long else fires)
+    fires = _with_trade_offs(comparison, fires | _is_severe(comparer, comparison) if is_long else fires)
     if is_long:
         # A long window still holds an incident that shorter windows have shown to be over.
         for gap in ended:
@@ -149,3 +148,34 @@ def _is_severe(comparer: Comparer, comparison: MetricComparison) -> Bools:
     matters = comparison.z_score(comparison.drop, comparison.least_tolerance) > PAST_TOLERANCE_Z
     severe: Bools = candidates & matters & (comparison.sign * (usual - now) > limit) & (limit > 0)
     return severe
+
+
+def _with_trade_offs(comparison: MetricComparison, fires: Bools) -> Bools:
+    """Revises the drops that fire, by judging a forecast's coverage and the width of its intervals together.
+
+    Either metric alone says little. Real coverage swings with the weather, so its ups and downs would excuse much. A
+    good forecaster also widens its intervals when the world gets harder to predict. So there are two rules:
+
+    - A wider interval fires only if its coverage has clearly risen, to above the nominal level.
+    - A coverage of all traffic that has clearly fallen fires whatever its ups and downs are, if the interval has
+      narrowed by more than it could have widened without firing.
+    """
+    coverages = {metric.name: at for at, metric in enumerate(comparison.metrics) if metric.nominal is not None}
+    for width, metric in enumerate(comparison.metrics):
+        if metric.traded_for not in coverages:
+            continue
+        coverage, fires = coverages[metric.traded_for], fires.copy()
+        drop, expected = comparison.drop, comparison.expected
+        up_to_nominal = np.zeros(drop.shape)
+        up_to_nominal[coverage] = np.minimum(expected[coverage] - comparison.metrics[coverage].nominal, 0)
+        fires[width] &= comparison.z_score(drop, up_to_nominal)[coverage] < -PAST_TOLERANCE_Z
+
+        # If a rise to 1.25 times the usual width is tolerated, so is a fall to 0.8 times.
+        mirrored = np.zeros(drop.shape)
+        mirrored[width] = ratio(expected**2, expected + comparison.tolerance)[width] - expected[width]
+        has_narrowed = (comparison.z_score(drop, mirrored) < -PAST_TOLERANCE_Z) & (
+            comparison.drop_z < -comparison.chance_z
+        )
+        has_fallen = comparison.z_score(drop, comparison.least_tolerance) > PAST_TOLERANCE_Z
+        fires[coverage] |= has_narrowed[width] & has_fallen[coverage] & (comparison.observed.segments == 0)
+    return fires

@@ -22,8 +22,8 @@ from monitor.join.delta import JoinDelta, PredictionsAdded
 from monitor.join.records import received
 from monitor.store.buckets import BucketStore
 from monitor.windows.buckets import Buckets
+from monitor.windows.corrections import incomparable_metrics
 from monitor.windows.maturity import Maturity, mature_lookback
-from monitor.windows.selection import incomparable_metrics
 from monitor.windows.view import ModelView
 
 

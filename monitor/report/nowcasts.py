@@ -12,8 +12,8 @@ from monitor.core.times import MIN_TIME, MINUTE, ceil, floor, format_duration, i
 from monitor.report.schema import NowcastFigure, NowcastWindow
 from monitor.tasks.binary import PREDICTIONS
 from monitor.windows.blocked_labels import is_knowable, knowable_metrics, sides_with_gaps, standing_in
+from monitor.windows.corrections import is_weighted_by_score
 from monitor.windows.label_ages import AgeCells, window_totals
-from monitor.windows.selection import is_weighted_by_score
 from monitor.windows.view import ModelView
 
 _PROXIES_OF = "recall", "precision", "specificity"

@@ -13,7 +13,6 @@ from math import sqrt
 import msgspec
 
 from monitor.aggregates.cells import Cells
-from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.aggregates.statistics import count_labels_delayed
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, floor
@@ -23,6 +22,7 @@ from monitor.tasks.classifier import Classifier
 from monitor.tasks.metric import GroupedStats
 from monitor.tasks.selection import SelectionAdjustment, has_weights, make_up_for_sampling
 from monitor.tasks.strata import POSITION
+from monitor.windows.corrections import is_weighted_by_score
 from monitor.windows.view import ModelView, Window
 
 MAX_P_TO_ADJUST = 1e-6
@@ -181,54 +181,15 @@ def label_design_effect(task: Task, cells: Cells) -> float:
     return float(stats.design_effects(task.label_proxy, stats.labelled).max(initial=1)) if task.label_proxy else 1
 
 
-def is_unknowable(view: ModelView, metric: str, version: int, segment: int) -> bool:
-    """Says whether a metric lacks labels that it needs in every mature window. Version 0 stands for all versions."""
-    if not _is_corrected(view.task) or metric in view.settings.values or not view.metrics[metric].needs_labels:
-        return False
-    has_gap = False
-    for length in view.timing.judged_windows.values():
-        end = (
-            view.end("mature") if length in view.timing.windows.values() else floor(view.end("mature"), view.timing.day)
-        )
-        stats = view.stats_by_group(view.shared_between(end - length, end, segments=segment > 0))
-        own = ((stats.versions == version) | (version == ALL_VERSIONS)) & (stats.segments == segment)
-        if own.any():
-            if not (stats.caveats and stats.caveats.against(view.metrics[metric].needs)[own].all()):
-                return False
-            has_gap = True
-    return has_gap
-
-
-def is_weighted_by_score(view: ModelView) -> bool:
-    return any(isinstance(step, SelectionAdjustment) and step.by_score for step in view.task.adjustments)
-
-
 def awaits_correction(view: ModelView, window: Window) -> bool:
     """Says whether a window's labels seem to depend on the score, while its metrics are not yet corrected for that."""
     task = view.settings.ml_task
-    if not isinstance(task, Classifier) or not _lacks_labels(window.stats):
-        return False
-    if is_weighted_by_score(view):
+    if not isinstance(task, Classifier) or not _lacks_labels(window.stats) or is_weighted_by_score(view):
         return False
     return (
         view.settings.labels.absent == "unknown"
         and _dependence(task, window.stats.stored, view.settings.labels.wait, MAX_P_TO_HOLD) == "score"
     )
-
-
-def incomparable_metrics(view: ModelView) -> set[str]:
-    """Returns the metrics that the labelled rows misstate unless they are weighted, or that cannot be known at all."""
-    if not _is_corrected(view.task) or not (caveats := view.mature_total().stats.caveats):
-        return set()
-    return {
-        metric.name
-        for metric in view.task.metrics
-        if metric.needs_labels and caveats.against(metric.needs._replace(unweighted=True)).any()
-    }
-
-
-def _is_corrected(task: Task) -> bool:
-    return any(isinstance(step, SelectionAdjustment) for step in task.adjustments)
 
 
 def _lacks_labels(stats: GroupedStats) -> bool:

@@ -18,7 +18,8 @@ from monitor.engine.engine import Engine
 from monitor.engine.resets import Reset
 from monitor.export.page.address import Address
 from monitor.report.build import ModelTimes, report_times
-from monitor.report.history import Span, Timeline, read_timeline
+from monitor.report.chart_history import read_timeline
+from monitor.report.history import Span, Timeline
 from monitor.report.incidents import IncidentSummary, summarize_incidents
 from monitor.report.schema import AlertReport, ModelReport, Report, SegmentReport, Summary, VersionReport
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.selective_jobs import CHARGEBACKS, FRAUD, MARKED, TOPICS, Job, Run, below_a_cut, blocking, evenly, truth
-from monitor.report.history import read_timeline
+from monitor.report.chart_history import read_timeline
 
 QUICK = {"segments": [], "windows": ["1d"]}
 BLOCKED = Job(replace(FRAUD, shares=(0.9, 0.1), skill=2.5), blocking(), CHARGEBACKS, per_day=4_000)

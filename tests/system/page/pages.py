@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.render import standalone_page
-from monitor.report.history import read_timeline
+from monitor.report.chart_history import read_timeline
 
 
 def contents_of(driver):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from monitor.api.page import Timelines
 from monitor.config.settings import Settings
-from monitor.report.history import ChartCursor
+from monitor.report.chart_history import ChartCursor
 from monitor.runtime.daemon.service import Service
 from tests.running import WATCHED, command, positives
 from tests.system.page.pages import draw_all, history_of, section

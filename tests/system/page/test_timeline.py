@@ -7,7 +7,7 @@ from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.panel import VersionPanel
 from monitor.ingest.timestamps import parse_timestamp
-from monitor.report.history import ChartCursor, read_timeline
+from monitor.report.chart_history import ChartCursor, read_timeline
 from monitor.runtime.replay.run import ReplayCallbacks, replay
 from tests import data
 from tests.driver import MODEL, START, alike, version_of
