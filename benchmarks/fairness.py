@@ -16,7 +16,7 @@ from numpy.random import Generator
 from benchmarks.tables import heading, row
 from monitor import evaluate
 from monitor.aggregates.deltas import DeltaBuilder, combine
-from monitor.checks.ratio_limits import LIMIT_Z
+from monitor.checks.thresholds import LIMIT_Z
 from monitor.config.model import ModelSettings
 from monitor.config.sections import DEFAULT_WINDOWS, Automatic
 from monitor.core.arrays import Floats

@@ -63,24 +63,17 @@ class ModelView:
         """Returns where the windows of a basis end."""
         return self.mature_until if basis == "mature" and self.mature_until is not None else self.now
 
-    def window(self, length: int, basis: Basis, segments: bool = False) -> Window:
-        """Returns the latest window. While nothing is mature, the result is provisional, whatever `basis` asks for."""
-        if self.mature_until is None:
-            basis = "provisional"
-        end, key = self.end(basis), (length, basis, segments)
-        if key not in self._windows:
-            by_segment = self._windows.get((length, basis, True))
-            cells = by_segment.stats.stored.overall() if by_segment else self._cells(key, end - length, end, segments)
-            self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
-        return self._windows[key]
+    def window(self, length: int, basis: Basis, segments: bool = False, whole_days: bool = False) -> Window:
+        """Returns the latest window. While nothing is mature, the result is provisional, whatever `basis` asks for.
 
-    def whole_days(self, length: int, basis: Basis, segments: bool = False) -> Window:
-        """Returns the latest window that ends at midnight UTC. Its edges stay exact after buckets are rolled up."""
+        With `whole_days` the window ends at midnight UTC, so its edges stay exact after buckets are rolled up.
+        """
         if self.mature_until is None:
             basis = "provisional"
-        end, key = floor(self.end(basis), DAY), ("days", length, basis, segments)
-        if key not in self._windows:
-            cells = self._cells(key, end - length, end, segments)
+        end = floor(self.end(basis), DAY) if whole_days else self.end(basis)
+        if (key := (length, basis, whole_days, segments)) not in self._windows:
+            by_segment = self._windows.get((length, basis, whole_days, True))
+            cells = by_segment.stats.stored.overall() if by_segment else self._cells(key, end - length, end, segments)
             self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
         return self._windows[key]
 
