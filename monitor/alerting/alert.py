@@ -9,7 +9,6 @@ The times of a model's alert are on that model's clock. The times of an alert ab
 """
 
 from collections.abc import Mapping
-from enum import Enum
 from math import isfinite
 from typing import NamedTuple
 
@@ -25,21 +24,11 @@ NO_MODEL = ""
 """The model of an alert about the daemon itself, such as `LowDiskSpace`."""
 
 
-class AlertState(Enum):
-    PENDING = "pending"
-    FIRING = "firing"
-    ENDED = "ended"
-
-
 class PendingAlert(NamedTuple):
     """A breach that has not lasted long enough to fire. It has no id, and neither reports nor receivers see it."""
 
     key: AlertKey
     since: int  # the time of the first check that found the breach
-
-    @property
-    def state(self) -> AlertState:
-        return AlertState.PENDING
 
 
 class Values(Struct, frozen=True):
@@ -118,12 +107,8 @@ class Alert(Struct, frozen=True):
         return self.values.latest.onset if self.values else None
 
     @property
-    def state(self) -> AlertState:
-        return AlertState.FIRING if self.ended is None else AlertState.ENDED
-
-    @property
     def is_firing(self) -> bool:
-        return self.state is AlertState.FIRING
+        return self.ended is None
 
     @property
     def labels(self) -> dict[str, str]:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.checks.findings import Suspect
-from monitor.checks.suspects import MAX_SUSPECTS_IN_SUMMARY
+from monitor.checks.suspects import MAX_SUSPECTS, MAX_SUSPECTS_IN_SUMMARY
 from monitor.config.limits import AlertSeverity
 
 SEVERITY_ORDER: tuple[AlertSeverity, ...] = ("critical", "warning", "info")
@@ -42,7 +42,6 @@ ALERT_ORDER = (
     *DRIFT_ALERTS,
 )
 """Every alert's name, starting with the alert that tells a reader most about the harm done."""
-MAX_SUSPECTS = 5
 BROKEN = "broken"
 """The value under which a FeatureBroken alert's feature is a likely cause."""
 ALSO_WORSE = 1.5
@@ -298,6 +297,7 @@ def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
     Small segments, long windows and mature labels can take days to show a problem that is already known.
     """
     known, later = earlier.key, alert.key
+    began = earlier.window_end if earlier.onset is None else earlier.onset
     if known.name == later.name == "MetricThreshold" or not earlier.is_firing:
         # One fixed limit does not explain another, and an ended alert explains no other alert. In both situations, only
         # a repeat of the same key is explained, and only if the earlier alert was a warning.
@@ -308,11 +308,9 @@ def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
         return (known.version, known.feature) == (later.version, later.feature)
     if (known.name, later.name) == ("FeatureBroken", "MetricDrop"):
         # The two began together if the drop's onset is near the feature's, however long the drop took to show.
-        began = earlier.window_end if earlier.onset is None else earlier.onset
         return alert.onset is not None and abs(alert.onset - began) <= span
     if known.name == "EarlyDrop" and later.name in ("EarlyDrop", "MetricDrop"):
         # The onset is an estimate, so the drop may show in somewhat older data.
-        began = earlier.window_end if earlier.onset is None else earlier.onset
         is_same_traffic = None in (known.version, later.version) or known.version == later.version
         return is_same_traffic and alert.window_end >= began - (earlier.window_end - began) // 2 - span
     if known.name != "MetricDrop" or later.name == "MetricThreshold":

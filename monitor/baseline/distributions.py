@@ -127,7 +127,6 @@ class ExpectedShares:
     observed_cases: Floats
     shares: Floats
     cases: Floats
-    whole_counts: Floats  # the counts of the whole baseline, in any season
     unpooled: tuple[Floats, Floats]  # the counts of the window and of the whole baseline, before any pooling
     between_window_sd: Floats  # NaN where it is unknown
     any_time_sd: Floats  # the SD between windows of any season
@@ -209,7 +208,6 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
                     observed_cases,
                     shares,
                     cases,
-                    whole_counts=fit.whole,
                     unpooled=(layout.dense(observed, version), unpooled),
                     between_window_sd=sd,
                     any_time_sd=fit.between_window_sd[ANY_TIME],
@@ -282,8 +280,7 @@ class _CountTable:
         for a, b in (neighbours, same_hours):
             squares, size = self._layout.squared_distance(a, b)
             pairs = np.count_nonzero(~np.isnan(size), axis=0) / self._overlap
-            # The divisor is the median of chi-squared, in Wilson and Hilferty's approximation.
-            estimate = nan_median(squares * size) / (freedom * (1 - 2 / (9 * freedom)) ** 3)
+            estimate = nan_median(squares * size) / distances.chi_squared_median(freedom)
             is_clear = estimate > 1 + EXCESS_Z * np.sqrt(6 / (freedom * np.maximum(pairs, 1)))
             smallest = np.fmin(smallest, np.where(pairs >= MIN_PAIRS, np.where(is_clear, estimate, 1), np.nan))
         return smallest

@@ -314,8 +314,7 @@ class Baseline:
 
     def cache_key(self, start: int, end: int) -> Hashable:
         """Returns a key that changes with each revision, and with each exclusion within the range."""
-        exclusions = [(*gap.scope, gap.start, min(gap.end, end)) for gap in self._exclusions_within(start, end)]
-        return self.revision, start, end, *exclusions
+        return self.revision, start, end, *self._exclusions_key(start, end)
 
     def cache_key_before(self, end: int) -> Hashable:
         """Returns the cache key of a fit's inputs: the buckets up to `end`, and `whole`."""
@@ -335,9 +334,11 @@ class Baseline:
     def stored_key(self, end: int) -> tuple[object, ...]:
         """Returns what a fit up to `end` rests on besides its buckets. Unlike a cache key, this outlives a restart."""
         period = self.period
-        exclusions = [(*gap.scope, gap.start, min(gap.end, end)) for gap in self._exclusions_within(period.start, end)]
         reference = digest((cells := self._reference()[1]).keys, cells.sums) if self._reference else None
-        return period.end, period.weekend_offset, exclusions, reference
+        return period.end, period.weekend_offset, self._exclusions_key(period.start, end), reference
+
+    def _exclusions_key(self, start: int, end: int) -> list[Hashable]:
+        return [(*gap.scope, gap.start, min(gap.end, end)) for gap in self._exclusions_within(start, end)]
 
     def _counted_in(self, deltas: CellDeltas) -> CellDeltas:
         return deltas.where(deltas.is_overall & deltas.holds(self._counted))

@@ -119,8 +119,7 @@ def _fit(past: Past, length: int, before: int) -> Wander:
 
 def _overdispersion(records: Distances, is_free: Bools) -> float:
     """Returns the least overdispersion among the fields with several bins. With one such field it is 1."""
-    # The divisor is the median of chi-squared, in Wilson and Hilferty's approximation.
-    ratios = records.size * records.distance**2 / (records.freedom * (1 - 2 / (9 * records.freedom)) ** 3)
+    ratios = records.size * records.distance**2 / distances.chi_squared_median(records.freedom)
     by_field = nan_median(np.where(is_free & (records.freedom > 1), ratios, np.nan))
     by_field = by_field[~np.isnan(by_field)]
     if len(by_field) < 2 or by_field.min() < REPEATS_FROM:

@@ -87,6 +87,9 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
     alert_names: ClassVar[tuple[str, ...]]
     """The check's alerts. The first is raised for the fields that are not features."""
 
+    def windows(self, view: ModelView) -> Mapping[str, int]:
+        return view.timing.judged_windows
+
     def compare(self, view: ModelView, baseline: DriftModel, firing: Firing, length: int) -> list[DriftResult]:
         window, checks = view.window(length, self.basis), view.settings.checks
         return [
@@ -111,9 +114,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
 
         figures = {}
         if watched.named.any():
-            for length in view.timing.judged_windows.values():
-                reused = context.reusable.get(length)
-                figures[length] = self.compare(view, baseline, firing, length) if reused is None else reused
+            figures = self.compare_all(view, baseline, context)
             for result in (result for results in figures.values() for result in results):
                 for field in np.flatnonzero(watched.named[: len(result.limit)] & np.isfinite(result.limit)).tolist():
                     key = self._key(view, baseline, FEATURE_DRIFT, result.version, field)
@@ -125,13 +126,13 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
                 readings[key] = embeddings.one_per_window(readings[key])
 
         def is_inhibited(key: AlertKey, reading: Reading) -> bool:
-            window = Window(reading.start, reading.end, self.basis, view.stats_by_group(EMPTY))
             if self.basis != "mature":
                 return False
             # Coverage is judged only in the configured windows. A longer window holds lost labels for longer.
             lost = (gap for gap in baseline.baseline.period.excluded if gap.scope == (0, 0, None))
             if reading.end - reading.start > view.timing.longest and any(gap.end > reading.start for gap in lost):
                 return True
+            window = Window(reading.start, reading.end, self.basis, view.stats_by_group(EMPTY))
             return bool(context.inhibition.covers(window, np.array(key_codes(view, key)[0])))
 
         usable = {key: [each for each in of_key if not is_inhibited(key, each)] for key, of_key in readings.items()}
@@ -144,7 +145,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         watched = baseline.watched
         if not baseline.baseline.is_complete:
             return []
-        lengths = [*view.timing.judged_windows.values()] if watched.named.any() else []
+        lengths = [*self.windows(view).values()] if watched.named.any() else []
         frozen = [result for length in lengths for result in self.compare(view, baseline, {}, length)]
         return [*blind_spot_notes(view, self.basis, baseline.sampler, watched, frozen, self.alert_names[0])]
 

@@ -39,14 +39,18 @@ SEVERE_LOSS, SEVERE_SKILL = 0.6, 1 / 3
 """A week is severe if its median day has a loss 60% above the usual, or has lost a third of its lead over guessing."""
 
 
+def score_tolerance(value: Floats) -> Floats:
+    """Returns the drop that is too small to matter, for a metric whose best value is 1."""
+    of_distance = np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE)
+    tolerated: Floats = np.minimum(of_distance, SCORE_TOLERANCE * np.abs(value))
+    return tolerated
+
+
 def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
     """Returns the drop that is too small to matter, at normal sensitivity and before the baseline's own variation."""
     value = expected.value
-    if_bounded = np.minimum(
-        np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * np.abs(value)
-    )
     is_unbounded = np.array([[metric.better == "lower" or metric.is_amount] for metric in metrics])
-    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), if_bounded)
+    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), score_tolerance(value))
     return tolerated * UNSEEN_SEASON_FACTOR if expected.is_unseen_season else tolerated
 
 

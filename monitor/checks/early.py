@@ -15,7 +15,7 @@ from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
 from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z
 from monitor.checks.early_comparison import EarlyFigure
 from monitor.checks.early_groups import EarlyGroups
-from monitor.checks.evidence import MUCH_WORSE_Z
+from monitor.checks.evidence import DropEvidence
 from monitor.checks.findings import (
     EARLY_DROP,
     METRIC_DECAY,
@@ -73,7 +73,7 @@ class EarlyState:
         """Makes the present normal. No day before the last `baseline`, or an alert's onset, stays a reference."""
         if not view.label_ages:
             return self
-        onsets = (_onset(alert) for key, alert in firing.items() if key.name == EARLY_DROP)
+        onsets = (alert.onset for key, alert in firing.items() if key.name == EARLY_DROP)
         start = max([view.clock - view.timing.baseline, *onsets])
         return replace(self, excluded=(Exclusion(start, view.clock, persisted=True),))
 
@@ -109,7 +109,7 @@ class _Look:
         for key, alert in firing.items():
             if key.name == EARLY_DROP:
                 self._alerts.setdefault(key_codes(view, key)[0], []).append(alert)
-        onsets = {version: min(map(_onset, alerts)) for version, alerts in self._alerts.items()}
+        onsets = {version: min(alert.onset for alert in alerts) for version, alerts in self._alerts.items()}
         self._groups = EarlyGroups(view, cells, state.excluded, onsets)
         # By each window's days: where it starts. Its first day is not wholly mature.
         starts = {days: floor(self.end, self._day) - days * self._day for days in WINDOW_DAYS}
@@ -120,15 +120,15 @@ class _Look:
     def follow_up(self) -> Iterator[Finding]:
         for version, alerts in self._alerts.items():
             first = min(alerts, key=lambda alert: alert.window_end)
-            judged_from = max(first.window_end, _onset(first) + JUDGED_DAYS * self._day) + SLACK_DAYS * self._day
-            start = min(map(_onset, alerts))
+            judged_from = max(first.window_end, first.onset + JUDGED_DAYS * self._day) + SLACK_DAYS * self._day
+            start = min(alert.onset for alert in alerts)
             if self._mature_until >= judged_from:
                 # The reference restarts for the whole version, so all its alerts end together.
                 endings = [self._ending(version, alert) for alert in alerts]
                 yield from (Recovered(alert.key, self.end, 0, how) for alert, how in zip(alerts, endings, strict=True))
                 self._exclude(version, start, self.end, persisted="persisted" in endings)
                 continue
-            normal_since = [self._normal_since(version, _metric(each), _onset(each), each.size) for each in alerts]
+            normal_since = [self._normal_since(version, _metric(each), each.onset, each.size) for each in alerts]
             for alert, since in zip(alerts, normal_since, strict=True):
                 if since is None:
                     yield self._still_breached(version, alert)
@@ -146,14 +146,14 @@ class _Look:
 
     def _latest(self, version: int, alert: FiringAlert) -> EarlyFigure | None:
         """Judges a window as long as the one that fired, so that the values can be compared."""
-        start = floor(self.end, self._day) - (floor(alert.window_end, self._day) - _onset(alert))
+        start = floor(self.end, self._day) - (floor(alert.window_end, self._day) - alert.onset)
         return self._groups.since(version, start, _metric(alert))
 
     def _still_breached(self, version: int, alert: FiringAlert) -> StillBreached:
         if not (figure := self._latest(version, alert)) or figure.size <= 0:
             return StillBreached(alert.key, self.end)
-        has_doubled = 0 < 2 * alert.announced_size <= figure.size - MUCH_WORSE_Z * figure.error
-        return StillBreached(alert.key, self.end, self._evidence(alert.key, figure, _onset(alert)), has_doubled)
+        found = DropEvidence(self._evidence(alert.key, figure, alert.onset), figure.error)
+        return StillBreached(alert.key, self.end, found.evidence, found.is_much_worse(alert.announced_size))
 
     def _ending(self, version: int, alert: FiringAlert) -> Ending:
         if not (figure := self._latest(version, alert)):
@@ -218,7 +218,7 @@ class _Look:
             other.name in ("MetricDrop", METRIC_DECAY)
             and not other.segment
             and key.version in (None, other.version)
-            and _onset(alert) > onset - REFERENCE_DAYS * self._day
+            and alert.onset > onset - REFERENCE_DAYS * self._day
             for other, alert in self._firing.items()
         )
 
@@ -251,10 +251,6 @@ class _Look:
         if suspects:
             summary += f" Version {suspects[0].value} began to serve at {iso(began)}."
         return Evidence(summary, suspects, Change(onset, figure.usual, figure.now, figure.size))
-
-
-def _onset(alert: FiringAlert) -> int:
-    return alert.change.onset if alert.change else alert.window_end
 
 
 def _metric(alert: FiringAlert) -> str:

@@ -20,7 +20,7 @@ from scipy.special import logit, rel_entr
 from monitor.aggregates.tally import Tally
 from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, at_equal_count, dispersion
 from monitor.baseline.model import MIN_CASES
-from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
+from monitor.checks.drop_rules import LOSS_TOLERANCE, score_tolerance
 from monitor.checks.early_let_through import choose_bands, come_in_batches, judge_let_through
 from monitor.config.model import LET_THROUGH
 from monitor.core.arrays import Array, Bools, Floats, divide, ratio
@@ -86,21 +86,14 @@ def _auc(positives: Floats, negatives: Floats) -> _Share:
     return _Share(value[..., 0], (beats - value) * per_positive, (beaten - value) * per_negative)
 
 
-def _score_tolerance(value: Floats) -> Floats:
-    tolerance: Floats = np.minimum(
-        np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * value
-    )
-    return tolerance
-
-
 def _rate_tolerance(value: Floats) -> Floats:
     return LOSS_TOLERANCE * value * (1 - value)
 
 
 _METRICS: dict[str, tuple[Callable[[Floats, Floats], _Share], Callable[[Floats], Floats]]] = {
-    "recall": (_recall, _score_tolerance),
+    "recall": (_recall, score_tolerance),
     "precision": (_precision, _rate_tolerance),
-    "auc": (_auc, _score_tolerance),
+    "auc": (_auc, score_tolerance),
 }
 EARLY_METRICS = (*_METRICS, LET_THROUGH)
 

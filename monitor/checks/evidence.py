@@ -30,7 +30,7 @@ DEEPER = 1.5
 @dataclass(frozen=True)
 class DropEvidence:
     evidence: Evidence
-    standard_error: float  # the sampling error of `evidence.change.now`, in the metric's own unit
+    standard_error: float  # of `evidence.change.size`, in the same unit
 
     def is_much_worse(self, announced_size: float) -> bool:
         """Says whether the drop is clearly at least twice as large as when it was last announced."""

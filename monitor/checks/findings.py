@@ -148,6 +148,11 @@ class FiringAlert:
     announced_size: float = 0  # `Change.size` when the alert fired, or when its incident was last found much worse
     evidence_end: int = 0  # the `window_end` of the finding that brought `change`
 
+    @property
+    def onset(self) -> int:
+        """The event time at which the change began, or else the end of the data that the alert fired on."""
+        return self.change.onset if self.change else self.window_end
+
 
 Firing = Mapping[AlertKey, FiringAlert]
 

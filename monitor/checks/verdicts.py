@@ -87,18 +87,17 @@ def _raise(subject: _Subject, is_alerting: bool) -> _Verdict:
 def _follow(subject: _Subject, alert: FiringAlert) -> _Verdict:
     """Judges a firing alert."""
     key, now, gap, timing = subject.key, subject.now, subject.gap, subject.view.timing
-    onset = alert.change.onset if alert.change else alert.window_end
     if gap and gap.end >= alert.window_end:
         start = gap.start
     else:
-        start = _exclusion_start(subject.past, gap, min(alert.window_end, onset))
-    deciding = _deciding(subject.readings, alert, onset, subject.past.history.day)
+        start = _exclusion_start(subject.past, gap, min(alert.window_end, alert.onset))
+    deciding = _deciding(subject.readings, alert, subject.past.history.day)
     # A change that comes back every day has one exclusion, and persists once that is two weeks old.
     is_old = now >= min(alert.window_end, start + timing.week) + timing.week
     if deciding and deciding.symptom:
         if is_old and deciding.may_persist:
             return Recovered(key, now, ending="persisted"), subject.excluded_from(start, persisted=True)
-        return StillBreached(key, now, _evidence(subject, deciding, onset)), subject.excluded_from(start)
+        return StillBreached(key, now, _evidence(subject, deciding, alert.onset)), subject.excluded_from(start)
     if deciding or is_old:
         return Recovered(key, now, subject.view.settings.checks.resolve_after or min(timing.resolve_after, DAY)), None
     return None, None
@@ -118,11 +117,11 @@ def _exclusion_start(past: Past, previous: Exclusion | None, start: int) -> int:
     return min(start, previous.end) if is_repeat else start
 
 
-def _deciding(readings: Sequence[Reading], alert: FiringAlert, began: int, day: int) -> Reading | None:
+def _deciding(readings: Sequence[Reading], alert: FiringAlert, day: int) -> Reading | None:
     """Returns the reading that says whether a firing alert goes on, which it does if that reading has a symptom.
 
     Any window of up to a day keeps the alert going, since a change may show only at some hours. A longer window does so
-    only if no shorter one can show that the alert is over. That takes a window that starts after the alert `began`.
+    only if no shorter one can show that the alert is over. Only a window that starts after the onset can show that.
     """
     for reading in readings:
         if reading.symptom and reading.end - reading.start <= day:
@@ -132,7 +131,7 @@ def _deciding(readings: Sequence[Reading], alert: FiringAlert, began: int, day: 
         alike = [reading for reading in readings if reading.end - reading.start == length]
         if shown := next((reading for reading in alike if reading.symptom), None):
             return shown
-        if over := next((each for each in alike if each.start >= began and each.detectable < alert.size), None):
+        if over := next((each for each in alike if each.start >= alert.onset and each.detectable < alert.size), None):
             return over
     return None
 

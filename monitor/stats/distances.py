@@ -40,6 +40,12 @@ def limit(chance: Floats | float, freedom: Floats, size: Floats, tolerated: Floa
     return distance
 
 
+def chi_squared_median(freedom: Floats) -> Floats:
+    """Returns the median of D² times the size if nothing has drifted, in Wilson and Hilferty's approximation."""
+    median: Floats = freedom * (1 - 2 / (9 * freedom)) ** 3
+    return median
+
+
 def psi(p: Floats, q: Floats) -> float:
     """Returns the population stability index."""
     p, q = np.maximum(p, PSI_FLOOR), np.maximum(q, PSI_FLOOR)

@@ -162,6 +162,4 @@ class OperatingPoint:
         def interval() -> tuple[Floats, Floats]:
             return np.minimum(plain.low, value), np.maximum(plain.high, value)
 
-        # The copy marks the cases as weighted, so that the checks read their effective number.
-        worth = Tally(cases.count, cases.weight.copy(), divide(cases.weight**2, n))
-        return Estimate.deferred(value, worth * ~np.isnan(value), plain.variance, interval)
+        return Estimate.deferred(value, cases.worth(n) * ~np.isnan(value), plain.variance, interval)

@@ -16,20 +16,16 @@ COLLAPSE_Z = 3
 _BY_SIDE_AND_SCORE = np.argsort(IS_FLAGGED, kind="stable")
 
 
-def stand_in_factors(predictions: Floats, labellable: Floats, is_blocked: Bools) -> Floats:
-    """Returns how many predictions each label stands for. With a hold-out of 2%, that is 50 in the blocked bins.
-
-    The blocked bins of one side share a factor, since each alone may have no hold-out by chance.
-    """
-    pooled = divide(by_side(predictions * is_blocked), by_side(labellable * is_blocked))
-    return np.maximum(np.where(is_blocked, pooled, divide(predictions, labellable)), 1)
-
-
 def standing_in(labels: Tally, predictions: Floats, labellable: Floats, is_blocked: Bools) -> Tally:
-    """Weights labels, by class and bin, up to all predictions, those that fail `labels.possible_where` included."""
+    """Weights labels, by class and bin, up to all predictions, those that fail `labels.possible_where` included.
+
+    With a hold-out of 2%, each label in a blocked bin stands for 50 predictions. The blocked bins of one side share a
+    factor, since a single bin may have no hold-out by chance.
+    """
     if (labellable == predictions).all():
         return labels
-    factors = stand_in_factors(predictions, labellable, is_blocked)[..., None, :]
+    pooled = divide(by_side(predictions * is_blocked), by_side(labellable * is_blocked))
+    factors = np.maximum(np.where(is_blocked, pooled, divide(predictions, labellable)), 1)[..., None, :]
     return Tally(labels.count, labels.weight * factors, labels.squares * factors**2)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from monitor.config.sections import BASELINE_STAGES, Timing
 from monitor.core.arrays import Ints, run_ends
-from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, SECOND, about, floor
+from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, SECOND, WEEK, about, floor
 
 MIN_START_EVENTS = 30
 """Fewer events than this, long before the rest, do not count as the start of the traffic. They may be a smoke test."""
@@ -29,7 +29,7 @@ NIGHT = 4 * HOUR
 """Traffic with a normal silence of this length is taken to pause at night."""
 WEEKEND, HOLIDAYS = 2 * DAY, 2 * DAY + 6 * HOUR
 """A normal silence as long as WEEKEND may be longer by HOLIDAYS, as at Easter, when two days off join a weekend."""
-_FIRST_SATURDAY, _WEEK = 2 * DAY, 7 * DAY
+_FIRST_SATURDAY = 2 * DAY
 """The Unix epoch was a Thursday, so the first Saturday began two days later."""
 
 ERROR_RATE_STEPS = 12
@@ -91,7 +91,7 @@ class ArrivalStats(msgspec.Struct):
         limit = max(_min_silence(timing), MEAN_GAPS * age // self.count, gap + slack)
         # Traffic that pauses at night may pause at the weekend too. That is unknown until a weekend has passed, so the
         # first weekend gets two more days.
-        saturday = floor(self.first - _FIRST_SATURDAY, _WEEK) + _FIRST_SATURDAY + _WEEK
+        saturday = floor(self.first - _FIRST_SATURDAY, WEEK) + _FIRST_SATURDAY + WEEK
         if gap >= NIGHT and self.last < saturday + 2 * DAY and self.last + limit > saturday:
             return limit + 2 * DAY
         return limit
