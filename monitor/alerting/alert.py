@@ -176,7 +176,7 @@ def fire(model: str, breach: Breach, clock: int, tags: Mapping[str, str] | None 
 
 
 def _updated(values: Values | None, change: Change | None, window_end: int) -> Values | None:
-    """Return the values after a change. One that is undefined is passed over, since JSON could not store it."""
+    """Return the values after a change. An undefined change is ignored, since JSON cannot store it."""
     if change is None or not isfinite(change.usual + change.now + change.size):
         return values
     change = Change(int(change.onset), float(change.usual), float(change.now), float(change.size))

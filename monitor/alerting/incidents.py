@@ -193,8 +193,8 @@ def likely_causes(alerts: Iterable[Alert]) -> list[Suspect]:
 def page_is_over(alerts: Iterable[Alert], time: int, day: int) -> bool:
     """Return whether the critical alerts among these are to be reported as over, even if a warning still fires.
 
-    Alerts with one cause end within hours of each other, so the warnings get a `day` to end too, and one message does
-    for all. Nothing is waited for once a drop has persisted, since its cause is evidently there to stay.
+    Alerts with one cause end within hours of each other, so the warnings get a `day` to end too, and one message then
+    covers them all. There is no such wait once a drop has persisted, since its cause will not go away soon.
     """
     critical = [alert for alert in alerts if alert.severity == "critical"]
     ends = [alert.ended for alert in critical if alert.ended is not None]

@@ -158,7 +158,7 @@ class BaseNotifier(ABC, Generic[ReceiverSettings, Body]):
     def _count_refusal(self, cause: Refused, description: str) -> None:
         self.failures += 1
         self.refused += 1
-        log.error("%s refused the notification about %s: %s. It is passed over", self.name, description, cause)
+        log.error("%s refused the notification about %s: %s. It will not be retried", self.name, description, cause)
 
     def _mark_delivered(self, entry_id: int) -> None:
         self._failures_by_entry.pop(entry_id, None)

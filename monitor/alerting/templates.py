@@ -31,8 +31,8 @@ ENDINGS: dict[Ending, str] = {
     "removed": "Ended, since it is no longer configured.",
     "undefined": "Ended, since its metric can no longer be measured. The report says why.",
     "accepted": "Ended, since the baseline was reset and this is the new normal.",
-    "forgotten": "Ended, since data that it rested on was removed with `forget`. That shows no recovery.",
-    "announced": "Ended, since it is news no longer.",
+    "forgotten": "Ended, since the data behind this alert was removed with `forget`. The problem may still exist.",
+    "announced": "Ended, since this notice has expired.",
 }
 REASONS: dict[Reason, str] = {
     "critical": "Worse: this incident is now critical.",

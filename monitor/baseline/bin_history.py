@@ -42,7 +42,7 @@ REREAD_AT_SHARE = 0.02
 BINS_PER_FIELD = 256
 POOLED = keys.ALL_VERSIONS
 _DAY = "counts of day"
-"""Begins the name of each stored day."""
+"""The prefix of the name under which a day is stored."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ class _Steps:
 class BinHistory:
     """The bin counts of each version since the baseline's start, as far as the checks remember.
 
-    Until a version first serves, its totals are those of all versions together. So a new version is held against the
-    versions before it, and over time against itself.
+    Until a version first serves, its totals are those of all versions together. So a new version is first compared
+    with the versions before it, and later with its own past.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ class CoverageModel(MetricModel):
         self._days = VersionedCache[int, Observed]()
 
     def expect_recent(self, before: int, observed: Observed) -> Expected | None:
-        """Returns each version's median day, of those that end by `before`. A median passes over short incidents."""
+        """Returns each version's median day, of those that end by `before`. A median ignores short incidents."""
         today, period = before // self._day, self.baseline.period
         if today * self._day <= period.end:
             return None

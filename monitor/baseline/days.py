@@ -27,7 +27,7 @@ STRIDES_PER_WINDOW = 4
 MIN_MEAN_PREDICTIONS = 60
 """Windows under a day are skipped on days when they hold fewer predictions on average, unless none is longer."""
 _DAY = "windows of day"
-"""Begins the name of each stored day."""
+"""The prefix of the name under which a day is stored."""
 
 
 @dataclass(frozen=True, order=True)

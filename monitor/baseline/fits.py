@@ -1,8 +1,8 @@
 """Keeps what the checks have fitted to a model's past, so that a start need not measure that past again.
 
-A stored fit is used only if computing it again would give the same result. Two things see to that:
+A stored fit is used only if computing it again would give the same result. Two things ensure that:
 
-- Its *key* is a digest of all that it rests on besides the buckets: the source code, the model's settings, the
+- Its *key* is a digest of everything it depends on besides the buckets: the source code, the model's settings, the
   adjustments, the reference, the baseline's period and its exclusions.
 - Its *extent* is the range of buckets that it read. A change to any of them deletes the fit, in the commit that stores
   the change. So does their expiry, which also comes before any code of a version or a segment value is used again.

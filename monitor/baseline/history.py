@@ -1,4 +1,4 @@
-"""Decides whether a model's history is fit to be its baseline, and from where.
+"""Decides whether a model's history can serve as its baseline, and where that baseline starts.
 
 *History* is the predictions that are dated before the model's live traffic began. A week of real history gives a new
 daemon its baseline at once. A few events with a wrong date, or another version's past, would make the checks blind.

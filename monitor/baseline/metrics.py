@@ -47,7 +47,7 @@ from monitor.windows.view import Window
 _ABSENT_GROUP = np.iinfo(np.int64).max
 """The last group of a fit. It has no cases, and is used for any group that the baseline lacks."""
 _LABEL_SIZE = Metric("", None, "label", "", lambda stats: stats.label_size())
-"""Is measured after the other metrics, if any of those is an error in the label's unit."""
+"""The labels' typical size. It is measured as one more metric, if any metric is an error in the label's unit."""
 
 
 @dataclass(frozen=True)

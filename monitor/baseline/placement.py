@@ -292,7 +292,7 @@ class Baselines:
             resolution = self._buckets.resolution_over(start, end, self._resolution(end - start))
             if resolution is None:
                 raise UserError(
-                    f"The buckets of {iso(start)} are past `retention`; they reach back to "
+                    f"The data of {iso(start)} is past `retention`. The stored data starts at "
                     f"{iso(self._buckets.kept_since)}. Choose a later period."
                 )
             resolutions[name] = resolution

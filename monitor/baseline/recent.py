@@ -106,9 +106,9 @@ class RecentModel(MetricModel):
 
     def expect(self, window: Window, observed: Observed) -> list[Expected]:
         if not self._is_trailing(window.start, window.end):
-            # What has persisted is no longer held against the baseline.
-            is_held = ~has_persisted(self.gaps, observed.groups)
-            return [replace(each, estimates=each.estimates * is_held) for each in super().expect(window, observed)]
+            # A group whose drop has persisted is no longer compared with the baseline.
+            is_judged = ~has_persisted(self.gaps, observed.groups)
+            return [replace(each, estimates=each.estimates * is_judged) for each in super().expect(window, observed)]
         grid, today = self._grid(window.end - window.start), self._day_of(window.end)
         own, daily = (self._ups_and_downs_of(each, today, observed.segments) for each in (grid, self._daily))
         if grid.length > grid.day:

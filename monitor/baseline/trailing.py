@@ -4,7 +4,7 @@ A window of up to a day is compared with the same kind of day, weekday or weeken
 windows of its length in the two weeks before it. Once a drop has persisted, the reference begins with that drop.
 
 A version that served on at least half of those days is compared with its own past, and any other with all versions
-together. So a new version is held against the one before it.
+together. So a new version is compared with the version before it.
 """
 
 from collections import Counter

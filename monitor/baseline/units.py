@@ -4,8 +4,8 @@ A check tests a *change*, so its design effect is that of the difference between
 unit group. Twenty stores that are the same every day add nothing to it, although they make the intervals wide.
 Customers who churn add much, since each is a positive on 30 days in a row and then never again.
 
-A real fault in a few units would raise the window's own design effect until it hid itself. So that figure is held close
-to the *usual* one, from the latest alert-free windows of the same length and hours. The limit is lifted where the mix
+A real fault in a few units would raise the window's own design effect until it hid itself. So it is capped near the
+*usual* design effect, from the latest alert-free windows of the same length and hours. The cap is lifted where the mix
 of units has changed, as when one client floods the model.
 
 All times are event times. Nothing here is stored.
@@ -109,7 +109,7 @@ class UnitHistory:
         if not (past := self._past(start, end, gaps)):
             effects, mix = now.residuals.design_effect(), _mix(now.counts, np.ones(now.counts.shape))
             return _Effects(now.versions, effects, mix, now.residuals.rows, past_size=0)
-        # A version with little past of its own is held against all versions.
+        # A version with little past of its own is compared with all versions.
         at = _columns(past.versions, now.versions)
         at = np.where(past.counts[at].sum(axis=1) >= now.counts.sum(axis=1), at, 0)
         effects = (now.residuals - past.residuals.of_groups(at)).design_effect()

@@ -114,8 +114,8 @@ def _no_outcomes_summary(health: IngestHealth, now: int) -> str:
             "Until one does, only drift and traffic are checked."
         )
     return (
-        f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. "
-        "Metric alerts are held. Look at the label feed."
+        f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. Metric alerts "
+        "are on hold until outcomes resume. Look at the label feed."
     )
 
 
@@ -148,8 +148,8 @@ def _judge_rejects(rate: RollingErrorRate, tolerance_factor: float, clock: int, 
     events, errors = rate.totals
     if _is_clearly_over(rate, tolerated):
         summary = (
-            f"{errors:,} of the latest {events:,} events were rejected, most as {rate.cause}. "
-            "/v1/rejects has the latest, with their origin."
+            f"{errors:,} of the latest {events:,} events were rejected, most as {rate.cause}. /v1/rejects lists "
+            "recent rejects and where they came from."
         )
         yield Breach(REJECTED_EVENTS, clock, "warning", summary)
     elif REJECTED_EVENTS in firing and events and errors <= events * tolerated / 2:
@@ -210,7 +210,8 @@ class UnclaimedRejects:
         if unknown >= MIN_ERRORS:
             summary = (
                 f"{unknown:,} of the latest events were rejected as {self.of_unknown_models.cause}: they name no "
-                "configured model. Add the model, or correct its name. /v1/rejects has the latest, with their origin."
+                "configured model. Add the model, or correct its name. /v1/rejects lists recent rejects and where "
+                "they came from."
             )
             return [Breach(REJECTED_EVENTS, wall, "warning", summary)]
         findings = _judge_rejects(self.others, tolerance_factor, wall, firing)

@@ -66,4 +66,4 @@ def blind_spot_notes(
     for field in np.flatnonzero(watched.broken).tolist():
         is_like_id[field] = fields[field].overflows and is_like_an_id(samples, field)
     if like_ids := names(is_like_id):
-        yield f"the values of these features recur too seldom for new ones to raise FeatureBroken: {like_ids}."
+        yield f"these features rarely repeat a value, so unseen values cannot raise FeatureBroken: {like_ids}."

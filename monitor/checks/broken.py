@@ -111,7 +111,7 @@ def is_like_an_id(samples: Sequence[Sample], field: int) -> bool:
 
 
 def _are_suspicious(sample: Sample) -> Bools:
-    """Marks the features that may have a fault. This takes all features at once, and spares most the rule."""
+    """Marks the features that may have a fault. This cheap test spares most features the full rule."""
     past, history, layout = sample.past, sample.past.history, sample.past.history.layout
     before = past.settled(sample.start)
 

@@ -60,10 +60,10 @@ class MetricComparison:
     expected_cases: Floats  # effective: divided by the overdispersion
     observed_cases: Floats  # before the overdispersion
     overdispersion: Floats  # as the baseline has shown it, or the design effect of repeated units if that is larger
-    least_cases: Floats  # to be compared. A design effect only widens a comparison, and never prevents it
+    least_cases: Floats  # the minimum for a comparison, lowered so that a design effect alone never prevents one
     least_tolerance: Floats  # the drop that is too small to matter
-    tolerance: Floats  # that, and the model's own ups and downs
-    at_once_z: Floats  # what takes the place of `z_threshold`, for a drop that has not lasted two days
+    tolerance: Floats  # `least_tolerance` plus the model's own ups and downs
+    at_once_z: Floats  # replaces `z_threshold` for a drop that has not lasted two days
     at_once_tolerance: Floats
 
     @cached_property
@@ -106,7 +106,7 @@ class MetricComparison:
 
     @property
     def still_breached(self) -> Bools:
-        """Marks the drops that keep a firing alert going. That takes less evidence than firing does."""
+        """Marks the drops that keep a firing alert going. That needs less evidence than a new alert does."""
         return (self.drop_z > RECOVERY_Z) & (self.past_tolerance_z > 0)
 
     def z_score(self, drop: Floats | float, allowed: Floats | float) -> Floats:

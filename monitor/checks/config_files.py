@@ -39,7 +39,7 @@ def consequence(file: WrongFile) -> str:
     if file.stopped:
         sentences.append(f"Not monitored: {_listed(file.stopped)}.")
     if not (file.kept or file.stopped):
-        sentences.append("No model of it is monitored.")
+        sentences.append("None of its models is monitored.")
     return " ".join(sentences)
 
 
@@ -49,7 +49,7 @@ def summary(file: WrongFile) -> str:
     shown = [line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]}…" for line in lines[:MAX_LINES]]
     sentences = [line if line.endswith((".", ":", "?", "…")) else f"{line}." for line in shown]
     if lines[MAX_LINES:]:
-        sentences.append("The log has the rest.")
+        sentences.append("The log has the full error.")
     return " ".join([consequence(file), *sentences])
 
 

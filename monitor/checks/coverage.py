@@ -176,7 +176,7 @@ def _judge(comparison: MetricComparison) -> CoverageResult:
     A class has lost labels only if its coverage fell further than that of all labels, and if the fall in all labels is
     at least half the class's. Otherwise a true change in the mix of classes would count as a loss of labels.
 
-    If only the flagged cases have lost their positives, that is no broken feed, and is left for MetricDrop to tell.
+    If only the flagged cases have lost their positives, the feed is not broken, and MetricDrop reports the change.
     """
     drop, expected = comparison.drop, comparison.expected
     lost_share = np.maximum(np.nan_to_num(drop[0] / np.maximum(expected[0], 1e-12)), 0)
@@ -208,6 +208,6 @@ def _summary(view: ModelView, comparison: MetricComparison, group: int) -> str:
     return (
         f"The share of the predictions of version {view.codebook.versions[version].text} that got {what} fell from "
         f"{100 * comparison.expected[worst, group]:.3g}% to {100 * observed.value[worst, group]:.3g}%, "
-        f"{evidence_phrase(view, version, observed.cases[0, group], window.start, window.end)} "
-        "Its metric alerts are held. Look at the label feed, and at whether its ids still match."
+        f"{evidence_phrase(view, version, observed.cases[0, group], window.start, window.end)} This version's metric "
+        "alerts are on hold. Look at the label feed, and check that its ids still match the predictions."
     )

@@ -1,10 +1,10 @@
 """The check behind MetricDecay: a metric is worse than at the model's start, however slowly that came.
 
 Once a day, it compares the last four weeks of all traffic with the baseline or the reference. The last week cannot
-raise the alert by itself, since a sudden drop is for MetricDrop to tell.
+raise the alert by itself, since MetricDrop reports sudden drops.
 
 The check also follows the alerts that drops.py has handed over. Such an alert may be about a segment, or about a model
-that is still no worse than at its start. It is then held against its value before the drop.
+that is still no worse than at its start. The metric is then compared with its value before the drop.
 """
 
 from collections.abc import Iterator, Mapping
@@ -52,8 +52,8 @@ from monitor.windows.view import ModelView, Window
 WEEKS = 4
 DECAY_SDS = 2
 """How many SDs of the model's own variation are tolerated. The baseline may have been a lucky week."""
-MENDED_DAYS = 2
-"""A drop that was handed over is mended once this many days are back to normal."""
+RECOVERY_DAYS = 2
+"""A drop that was handed over has recovered once this many days are back to normal."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,10 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         firing = [alert for key, alert in context.firing.items() if key.name == METRIC_DECAY]
         findings: list[Finding] = []
         for alert in firing:
-            is_held = context.inhibition.covers(week, np.array(key_codes(view, alert.key)[0]))
-            if end > alert.evidence_end and not is_held:
+            is_inhibited = context.inhibition.covers(week, np.array(key_codes(view, alert.key)[0]))
+            if end > alert.evidence_end and not is_inhibited:
                 findings += _follow_up(view, baseline, alert, end, today)
-        exclusions = [*_mended_periods(view, baseline, firing, findings, end)]
+        exclusions = [*_recovered_periods(view, baseline, firing, findings, end)]
         if today and not exclusions:
             findings += _breaches(view, baseline, today, context)
         return CheckResult(findings, exclusions, figures)
@@ -212,15 +212,15 @@ def _follow_up(
             if is_against_start := drop > (least if was_drop else -inf):
                 usual, tolerated = float(last_week.expected[at, group]), least
     series = MetricSeries(view, model.metrics[at], version, segment, usual)
-    spans = (MENDED_DAYS * view.timing.day, week) if was_drop else (week,)
+    spans = (RECOVERY_DAYS * view.timing.day, week) if was_drop else (week,)
     readings = series.read((end - span, end) for span in spans)
     is_precise = [alert.announced_size > PAST_TOLERANCE_Z * sqrt(each.variance) for each in readings]
-    is_old_news = was_drop and today and not is_against_start and end - alert.window_end >= WEEKS * week
+    has_expired = was_drop and today and not is_against_start and end - alert.window_end >= WEEKS * week
     if was_drop and any(each.size <= tolerated for each in compress(readings, is_precise)):
         yield Recovered(key, end)
     elif not readings and segment and view.segment_is_gone(version, segment, week):
         yield Recovered(key, end, ending="retired")
-    elif is_old_news and not (segment and any(is_precise)):
+    elif has_expired and not (segment and any(is_precise)):
         yield Recovered(key, end, ending="announced")
     elif not readings:
         return
@@ -238,16 +238,16 @@ def _follow_up(
             yield StillBreached(key, end, evidence, has_doubled and readings[0].size >= 2 * alert.announced_size)
 
 
-def _mended_periods(
+def _recovered_periods(
     view: ModelView, model: MetricModel, firing: list[FiringAlert], findings: list[Finding], end: int
 ) -> Iterator[Exclusion]:
-    """Takes each mended drop out of the recent past again, so that the same fault would page again."""
+    """Excludes each recovered drop from the recent past again, so that the same fault would page again."""
     recovered = {each.key for each in findings if isinstance(each, Recovered) and each.ending == "recovered"}
     periods = {alert.key: _persisted_drop(view, model, alert) for alert in firing}
     for gap in dict.fromkeys(filter(None, periods.values())):
         # A drop shows in several metrics, and the noisiest may take longer to show that it is over.
         if np.mean([key in recovered for key, period in periods.items() if period == gap]) >= 0.5:
-            yield replace(gap, end=end - MENDED_DAYS * view.timing.day, persisted=False)
+            yield replace(gap, end=end - RECOVERY_DAYS * view.timing.day, persisted=False)
 
 
 def _evidence(

@@ -128,7 +128,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         def is_inhibited(key: AlertKey, reading: Reading) -> bool:
             if self.basis != "mature":
                 return False
-            # Coverage is judged only in the configured windows. A longer window holds lost labels for longer.
+            # Coverage is judged only in the configured windows. A longer window is affected for longer.
             lost = (gap for gap in baseline.baseline.period.excluded if gap.scope == (0, 0, None))
             if reading.end - reading.start > view.timing.longest and any(gap.end > reading.start for gap in lost):
                 return True

@@ -2,7 +2,7 @@
 
 A drop must be beyond chance, its tolerance and the model's own ups and downs (`MetricComparison.fires`). A model whose
 days differ has single bad days, such as a storm, so there a drop must also last for two days, unless it is far beyond
-any of them. Last, a week of far larger errors fires whatever the ups and downs were, so that they cannot blind a check.
+any of them. A week of far larger errors always fires, so that large ups and downs cannot hide it.
 """
 
 from collections.abc import Sequence

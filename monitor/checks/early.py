@@ -46,7 +46,10 @@ SHOWS_AT_Z = 4
 RECOVERED_SHARE, RECOVERED_DAYS = 1 / 3, 2
 """A drop is over once such a window has shown at most this share of it, for this many days."""
 JUDGED_DAYS, SLACK_DAYS = 7, 2
-"""MetricDrop has had its say once a week from the onset is mature, and the days that fired, and two days more."""
+"""An alert ends once MetricDrop could have judged its data.
+
+The mature data must reach 2 days past both the window that fired and the first 7 days after the onset.
+"""
 ALLOWANCE_FACTOR = 1.25
 
 
@@ -70,7 +73,7 @@ class EarlyState:
     falls: tuple[Fall, ...] = ()  # the model's own ups and downs
 
     def accepting(self, view: ModelView, firing: Firing) -> "EarlyState":
-        """Makes the present normal. No day before the last `baseline`, or an alert's onset, stays a reference."""
+        """Returns the state after a reset. The reference restarts one `baseline` ago, or at a later alert's onset."""
         if not view.label_ages:
             return self
         onsets = (alert.onset for key, alert in firing.items() if key.name == EARLY_DROP)
@@ -81,7 +84,10 @@ class EarlyState:
 def check_early(
     view: ModelView, firing: Firing, state: EarlyState, not_before: int
 ) -> tuple[list[Finding], EarlyState]:
-    """Returns the findings, if a look is due, and the state to pass next time. Days before `not_before` are ignored."""
+    """Returns any findings, and the state to pass next time.
+
+    The check runs twice a day, and other calls return no findings. Days before `not_before` are ignored.
+    """
     ages = view.label_ages
     if not ages or view.clock // (stride := max(ages.day // LOOKS_PER_DAY, 1)) == state.checked // stride:
         return [], state

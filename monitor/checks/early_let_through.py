@@ -20,7 +20,7 @@ from monitor.windows.label_ages import IS_FLAGGED, AgeTable
 SPEEDS = np.geomspace(1 / 2, 2, 57)
 USUAL_SPEED = len(SPEEDS) // 2
 MIN_BANDS = 4
-"""A level and a speed fit any two bands, so it takes more to tell them apart."""
+"""A level and a speed fit any two bands, so more bands are needed to tell them apart."""
 PROBED_FALL = 0.3
 """The level's standard error is read from how much worse a level fits that is this much lower, on the log scale."""
 BATCH_DISPERSION, BATCH_Z, BATCH_DAYS = 2, 4, 7

@@ -22,7 +22,7 @@ REFRESHES_PER_DAY = 8
 MUCH_WORSE_Z = 3
 """The standard errors by which a drop must exceed twice its announced size to be announced again."""
 DIFFERENT_Z = 2
-"""A summary also gives the latest value if that is this many standard errors from the value since the onset."""
+"""The summary also gives the latest value if that is this many standard errors from the value since the onset."""
 DEEPER = 1.5
 """If a drop is now this many times its size since the onset, the suspects of the latest cases come first."""
 
@@ -83,7 +83,9 @@ def drop_evidence(
         return None
     change, figures = Change(onset, usual, course.now.value, course.now.size), _figures(series, course)
     if estimator:
-        summary = f"Estimated {key.metric} {figures} It is judged from the scores alone, and labels will tell."
+        summary = (
+            f"Estimated {key.metric} {figures} The estimate uses only the scores, and labels have not confirmed it yet."
+        )
         evidence = Evidence(summary, (), change)
     else:
         found = _suspects(view, key, course, reference)

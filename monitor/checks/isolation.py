@@ -38,7 +38,7 @@ class CheckIsolation:
             if self.strict or isinstance(error, STORE_ERRORS):
                 raise
             if not self.counts[check]:
-                log.exception("The check %r of %s failed. All else goes on; please report this", check, self.model)
+                log.exception("The check %r of %s failed. Other checks continue; please report this", check, self.model)
             self.counts[check] += 1
             self.failing[check] = type(error).__name__
             return None
@@ -49,6 +49,6 @@ class CheckIsolation:
         """Yields a note for the report about each failing check."""
         for check, error in self.failing.items():
             yield (
-                f"the check {check!r} is failing ({error}), so what rests on it is missing, and its alerts stay as "
-                "they are. The log has the traceback; please report it."
+                f"the check {check!r} is failing ({error}). Its figures are missing, and its alerts can neither start "
+                "nor end. The log has the traceback; please report it."
             )

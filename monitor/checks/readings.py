@@ -34,7 +34,7 @@ class Watched:
 
     broken: Bools
     sudden: Bools
-    named: Bools  # held against the frozen baseline, because `checks.features` names them
+    named: Bools  # compared with the frozen baseline, because `checks.features` names them
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Drop(NamedTuple):
         return bool(self.comparison.z_score(size, 0)[self.metric, self.group] > PAST_TOLERANCE_Z)
 
     def keeps_going(self, alert: FiringAlert) -> bool:
-        """Says whether the drop keeps an alert firing. That takes less evidence than firing does."""
+        """Says whether the drop keeps an alert firing. That needs less evidence than a new alert does."""
         tolerated = min(float(self.comparison.tolerance[self.metric, self.group]), alert.size / 2)
         return self.z > RECOVERY_Z and self.size > max(
             tolerated, self.comparison.least_tolerance[self.metric, self.group]
@@ -50,7 +50,7 @@ def deciding_drops(
 ) -> list[Drop]:
     """Returns the alert's metric and group in the windows that decide whether it is over, the shortest first.
 
-    A window of over a day holds a drop long after it has ended, so it decides only if nothing shorter can.
+    A window of over a day still shows a drop long after it has ended, so it decides only if no shorter window can.
     """
     view, timing = comparer.view, comparer.view.timing
     version, segment = key_codes(view, alert.key)
@@ -87,6 +87,6 @@ def is_persistent(comparer: Comparer, alert: FiringAlert, latest: Drop) -> bool:
         if is_predecessor and gap.segment == segment and gap.end >= since - 2 * timing.day:
             since = min(since, gap.start + timing.day)
     is_late = latest.comparison.window.start >= since + timing.week // 2
-    # Noise alone keeps an alert going now and then, which must not turn a mended drop into decay.
+    # Noise alone keeps an alert going now and then, which must not turn a recovered drop into decay.
     is_clear = latest.z > (PAST_TOLERANCE_Z if latest.size > alert.size / 2 else view.settings.checks.z_threshold)
     return view.end(comparer.basis) - since >= timing.week and is_late and is_clear and latest.keeps_going(alert)

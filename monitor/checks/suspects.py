@@ -43,7 +43,7 @@ SUSPECT_Z = 3.2
 CONCENTRATED_Z = 2.5
 """The standard errors by which that bin must also hold more of the rise than its present share of the traffic."""
 STUCK_SHARE = 0.9
-"""A bin with this share of the traffic need not, since there is hardly any other traffic to compare it with."""
+"""A bin with this share of the traffic is exempt from CONCENTRATED_Z, since hardly any other traffic is left."""
 MIN_SCORE = 0.05
 """A field that holds less of the added loss is no suspect, however many cases show it."""
 CAUSE_SCORE, CAUSE_Z = 0.4, 5

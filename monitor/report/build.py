@@ -203,7 +203,7 @@ def fallback_section(model: ModelPipeline, previous: Section | None = None) -> S
     """
     reassurance = "Its events are still counted and checked."
     if previous and previous.model["versions"]:
-        note = f"its figures are stale: they are those of {previous.model['clock']}. {reassurance}"
+        note = f"its figures are stale: they were computed at {previous.model['clock']}. {reassurance}"
         return replace(previous, notes=[note])
     view = model.view()
     report = _without_figures(model, view, has_times=view.clock != MIN_TIME)

@@ -126,13 +126,16 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     versions = model["versions"]
     for name, version in versions.items():
         if version["held"]:
-            yield f"the metric alerts of version {name} are held, since its mature windows lack labels."
+            yield f"the metric alerts of version {name} are on hold, since its mature windows lack labels."
     compared = [version for version in versions.values() if version["prediction_drift"]]
     for name in view.settings.features:
         feature = view.codebook.features[view.codebook.feature_codes[name]]
         drifts = [version["drift"][name] for version in versions.values()]
         if {drift["missing_rate"] for drift in drifts} - {None} == {1}:
-            yield f"no recent prediction has the feature {name}. If it has another name there, say so in `fields`."
+            yield (
+                f"no recent prediction has the feature {name}. If the events use another name for it, map that name "
+                "in `fields`."
+            )
         elif any(_is_unreadable(feature, drift) for drift in drifts):
             yield (
                 f"no value of the feature {name} can be read as {feature.kind}, so its drift is unknown. "
@@ -141,21 +144,26 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         elif feature.kind == "embedding" and not feature.projections:
             if compared:
                 yield (
-                    f"the embedding {name} has no directions yet, so its drift is not checked. They are fitted after "
-                    f"a seventh of the baseline, once {MIN_VECTORS} usable vectors of one length have come."
+                    f"the embedding {name} has no directions (principal components) yet, so its drift is not checked. "
+                    f"They are fitted after the first seventh of the baseline period, once {MIN_VECTORS} usable "
+                    "vectors of one length have come."
                 )
         elif feature.kind == "embedding" and embeddings.has_outgrown(view, name):
             yield (
-                f"many vectors of the embedding {name} do not suit its directions, so a further move would not show. "
-                "`baseline reset` with no times fits them again."
+                f"many vectors of the embedding {name} do not suit its directions (principal components), so further "
+                "drift would not be detected. To fit the directions again, run `baseline reset` without `--from` and "
+                "`--to`."
             )
         elif feature.kind != "embedding" and any(_has_outgrown_bins(feature, drift) for drift in drifts):
             yield (
-                f"many values of the feature {name} are beyond its bins, so a further move would not show. "
-                "`baseline reset` with no times fits them again."
+                f"many values of the feature {name} are beyond its bins, so further drift would not be detected. To "
+                "fit the bins again, run `baseline reset` without `--from` and `--to`."
             )
         elif compared and all(version["drift"][name]["distance"] is None for version in compared):
-            yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
+            yield (
+                f"the baseline lacks the feature {name}, so its drift is not checked. To add the feature to the "
+                "baseline, run `baseline reset`."
+            )
 
 
 def _urgency(drift: DriftReport) -> tuple[bool, float]:
@@ -259,7 +267,8 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         if name in codes and blind and codes[name] in with_labels():
             yield (
                 f"MetricDrop cannot fire for {', '.join(blind)} of version {name}: no window up to {longest} has "
-                "enough labelled cases, and a steady past to compare them with. A longer one in `windows` may help."
+                "enough labelled cases and a stable history to compare them with. Adding a longer window to "
+                "`windows` may help."
             )
 
 

@@ -44,6 +44,7 @@ def fairness_notes(model: ModelReport) -> Iterator[str]:
             names = [repr(group) for group, _ in seen.most_common(MAX_GROUPS_LISTED)]
             more = f", and {len(seen) - len(names):,} more" if len(seen) > len(names) else ""
             yield (
-                f"no prediction has the {field} {reference!r}, which `fairness` names as the reference group, so no "
-                f"ratio has a value and no limit on one can fire. The groups so far are {', '.join(names)}{more}."
+                f"no prediction has the {field} {reference!r}, which `fairness` names as the reference group, so the "
+                "fairness ratios are undefined and their limits cannot fire. The groups so far are "
+                f"{', '.join(names)}{more}."
             )

@@ -232,8 +232,8 @@ def _query_spans(view: ModelView, query: Query, has_data: bool, max_points: int 
     starts = range(start, end, step)
     if len(starts) > max_points:
         raise UserError(
-            f"Steps of {format_duration(step)} make {len(starts):,} points, and the most is {max_points:,}. "
-            "Ask for a longer `step` or a shorter time."
+            f"Steps of {format_duration(step)} make {len(starts):,} points, and the maximum is {max_points:,}. Ask "
+            "for a longer `step` or a shorter time."
         )
     last_edge = ceil(end, resolution)
     return [(first_edge if edge == start else edge, min(edge + step, last_edge)) for edge in starts], step

@@ -22,8 +22,8 @@ MAX_NAMES_IN_NOTE = 5
 MAX_SILENT_AUC_ERROR = 0.01
 """If binning unbounded scores can have moved the AUC by more than this, a note says so."""
 _BUSY_UNIT = (
-    "since their unit had more events within `labels.wait` + `labels.grace` than the join takes. If many cases share a "
-    "unit such as `guest`, leave them out with `where`, or make the unit of several fields"
+    "since their unit had more events within `labels.wait` + `labels.grace` than the join allows. If many cases "
+    "share a unit such as `guest`, leave them out with `where`, or make the unit of several fields"
 )
 MIN_NOTED_UNMATCHED, MIN_NOTED_UNMATCHED_SHARE = 10, 0.1
 """In a join by unit, a note says so once this many outcomes, and this share of them, have met no prediction."""
@@ -34,28 +34,34 @@ MIN_NOTED_NULL_SHARE = 0.05
 MIN_NOTED_DESIGN_EFFECT = 2
 """From this design effect, at which an interval is 1.4 times as wide, a note says that units repeat."""
 _CUT_LIST = (
-    "read from the first entry of a longer list. If the entries are the rows of a batch, the other rows are in no "
-    "figure: set `{}.each` to the list's path. If the first is all that you want, set it to `false`"
+    "read from the first entry of a longer list. If the entries are the rows of a batch, the other rows are not "
+    "counted: set `{}.each` to the list's path. If you want only the first entry, set it to `false`"
 )
 DATA_WARNINGS = {
     "conflicting_repeats": (
         "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
         "If one id is scored again and again, make the id of several fields: `fields: {id: [customer, date]}`"
     ),
-    "versions_without_threshold": "are of a version that `threshold` does not name, and were cut at 0.5",
+    "versions_without_threshold": (
+        "are of a version that `threshold` does not name, so they were classified with the default threshold of 0.5"
+    ),
     "probabilities_not_summing_to_1": (
-        "have probabilities that do not sum to 1. Their class counts; log loss, AUC and top-k accuracy leave them out"
+        "have probabilities that do not sum to 1. Their predicted class is still counted, but log loss, AUC and "
+        "top-k accuracy leave them out"
     ),
     "crossed_quantiles": (
-        "have a quantile below one of a lower level. Each is scored as it was served, and an interval whose ends are "
-        "crossed has no width and covers nothing. If all are crossed, check the order of `quantiles`"
+        "have crossed quantiles, such as a 0.9 quantile below the 0.5 quantile. Each quantile is scored as it was "
+        "served. An interval with crossed ends has the width 0 and covers no label. If all predictions are crossed, "
+        "check the order of `quantiles`"
     ),
     "missing_quantiles": (
         "lack a quantile, and are left out of the metrics that need it. If it has another name, point to it with "
         "`fields`"
     ),
-    "quantiles_of_wrong_length": "have a list of quantiles of another length than `quantiles`, which was not read",
-    "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
+    "quantiles_of_wrong_length": (
+        "have a list of quantiles whose length differs from the setting `quantiles`. The list was ignored"
+    ),
+    "lists_with_repeated_items": "list an item twice. The repeat still occupies its rank, and counts as irrelevant",
     "lists_cut_to_first": f"had their output {_CUT_LIST.format('predictions')}",
     "outcome_lists_cut_to_first": f"had their label or value {_CUT_LIST.format('outcomes')}",
     "unread_inline_outcomes": (
@@ -75,18 +81,19 @@ DATA_WARNINGS = {
         "have an embedding that is not a flat list of finite numbers. Its drift counts that as `__other__`"
     ),
     "embeddings_of_wrong_length": (
-        "have an embedding of the wrong length: another than their version's usual one, or over 4,096 numbers. If the "
-        "encoder was changed on purpose, `baseline reset` learns the new one"
+        "have an embedding of the wrong length: it differs from their version's usual length, or is over 4,096 "
+        "numbers. If the encoder was changed on purpose, `baseline reset` learns the new one"
     ),
     "zero_embeddings": "have an embedding that is all zeros",
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
     "labels_not_possible": (
-        "got a label although they fail `labels.possible_where`. Those labels are left out, since they are seldom a "
-        "fair sample. If they are one, have their predictions pass it"
+        "got a label although they fail `labels.possible_where`. Those labels are left out, since they are rarely a "
+        "random sample. If they are a random sample, change `possible_where` so that their predictions pass"
     ),
     "late_predictions": (
-        "were left out as `late`: their version has predictions of the same time whose ids are forgotten, so they are "
-        "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"
+        "were left out as `late`: they are probably repeats, since their version already has predictions from that "
+        "time. The ids from that time have expired, so this cannot be checked. Ids are remembered for `labels.wait` "
+        "+ `labels.grace`"
     ),
     "replaced_labels": (
         "had their label replaced by a later outcome of their unit, which counts as a correction. If it was another "
@@ -94,10 +101,11 @@ DATA_WARNINGS = {
         "`outcomes.label`"
     ),
     "busy_unit_predictions": f"were skipped, {_BUSY_UNIT}",
-    "busy_unit_outcomes": f"were skipped, {_BUSY_UNIT}. That unit's predictions lack them",
+    "busy_unit_outcomes": f"were skipped, {_BUSY_UNIT}. That unit's predictions are missing these outcomes",
     "outcomes_past_grace": (
-        "were delivered more than `labels.grace` after their `ts`. Their unit's oldest predictions were "
-        "forgotten by then, and lack them. Raise `labels.grace` to the longest time that delivery takes"
+        "were delivered more than `labels.grace` after their `ts`. By then their unit's oldest predictions had "
+        "expired, so those predictions are missing these outcomes. Raise `labels.grace` to the longest time that "
+        "delivery takes"
     ),
     "untimed_outcomes": (
         "had no `ts`, and were matched with their unit's predictions by the time at which they arrived. Name their "
@@ -131,7 +139,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
 def why_not_mature(model: ModelReport) -> str:
     """Completes the sentence "no window is mature, since ..."."""
     if model["mature_after_seconds"] is None:
-        return "the delay of its labels is still being learned. Setting `labels.mature_after` skips that"
+        return "the delay of its labels is still being learned. To skip this wait, set `labels.mature_after`"
     return "it has not been checked since its first events came. A check runs once in each `check_every`"
 
 
@@ -178,7 +186,10 @@ def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     aucs = (version["total"]["metrics"].get("auc", UNDEFINED_FIGURE) for version in versions)
     bound = max((auc.get("error_bound") or 0 for auc in aucs), default=0)
     if view.settings.scores == "unbounded" and bound > MAX_SILENT_AUC_ERROR:
-        yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+        yield (
+            f"AUC may be off by {bound:.2g}, since the scores lie close together. Set `scores` to their range, as "
+            "[minimum, maximum]."
+        )
 
 
 def _custom_metric_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
@@ -247,8 +258,8 @@ def _maturity_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         yield f"no window is mature yet, since {why_not_mature(model)}."
         if any(limit.basis == "mature" and view.metrics[limit.metric].needs_labels for limit in view.settings.alerts):
             yield (
-                "until a window is mature, fixed limits judge only windows in which every prediction has its outcome. "
-                "A limit with `basis: provisional` judges the others too."
+                "until a window is mature, fixed limits judge only windows in which every prediction has its "
+                "outcome. A limit with `basis: provisional` also judges windows that still lack outcomes."
             )
 
 
@@ -257,13 +268,17 @@ def _pooling_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     versions, longest_window = model["versions"], list(view.timing.windows)[-1]
     if shares := _pooled_shares([*versions.items()], longest_window):
         yield (
-            f"{shares} are pooled as the version {OTHER}. At most {MAX_VERSIONS} versions have metrics of their own, "
-            f"and those that have stopped give way.{_partly_pooled_sentence([*versions.items()])}"
+            f"{shares} are pooled as the version {OTHER}. At most {MAX_VERSIONS} versions have metrics of their own. "
+            "A version that has stopped serving frees its place for a new version."
+            f"{_partly_pooled_sentence([*versions.items()])}"
         )
     for field, segment in view.settings.segments.items():
         values = [item for version in versions.values() for item in version["segments"][field].items()]
         if {name for name, _ in values} == {MISSING}:
-            yield f"no prediction has the segment {field}. If it has another name there, say so in `fields`."
+            yield (
+                f"no prediction has the segment {field}. If the events use another name for it, map that name in "
+                "`fields`."
+            )
         if shares := _pooled_shares(values, longest_window):
             yield (
                 f"{shares} are pooled as {OTHER} in the segment {field}. The {segment.max:,} values with the most "
@@ -296,8 +311,8 @@ def _partly_pooled_sentence(values: _NamedPeriods) -> str:
     since = {name: periods["since"] for name, periods in largest_first if "since" in periods}
     named = [f"{name} since {time}" for name, time in list(since.items())[:MAX_NAMES_IN_NOTE]]
     if len(since) > MAX_NAMES_IN_NOTE:
-        named.append(f"{len(since) - MAX_NAMES_IN_NOTE:,} more since the time in their `since`")
-    return f" Counted apart only in part: {', '.join(named)}." if named else ""
+        named.append(f"{len(since) - MAX_NAMES_IN_NOTE:,} more (see `since` in the JSON report)")
+    return f" These were pooled at first, and got their own metrics later: {', '.join(named)}." if named else ""
 
 
 def _reference_notes(view: ModelView) -> Iterator[str]:

@@ -12,7 +12,7 @@ from monitor.tasks.strata import POSITION
 from monitor.windows.selection import SelectionState
 from monitor.windows.view import ModelView
 
-_HOLD_OUT = "let a random few of them through, such as 2%"
+_HOLD_OUT = "let a small random share of the blocked cases through, such as 2%"
 
 
 def selection_notes(model: ModelReport, view: ModelView, state: SelectionState) -> Iterator[str]:
@@ -30,15 +30,16 @@ def selection_notes(model: ModelReport, view: ModelView, state: SelectionState) 
         )
     if REASONS[Caveat.BLOCKED] in reasons and state.blocked_from is not None:
         yield (
-            f"{_blocked_cases(view, state.blocked_from)} hardly ever turn out positive, while those just below often "
-            "do. They seem to be blocked, so the metrics that need their labels are undefined. `false_omission_rate` "
-            "is the share of positives among the cases let through. To measure recall and precision, say what is "
-            f"blocked with `labels.possible_where`, and {_HOLD_OUT}."
+            f"{_blocked_cases(view, state.blocked_from)} hardly ever turn out positive, while predictions with "
+            "slightly lower scores often do. They seem to be blocked, so the metrics that need their labels are "
+            "undefined. `false_omission_rate` is the share of positives among the cases let through. To measure "
+            f"recall and precision, say what is blocked with `labels.possible_where`, and {_HOLD_OUT}."
         )
     if REASONS[Caveat.UNLABELLABLE] in reasons:
         yield (
             "in some range of scores no prediction passes `labels.possible_where`, so the metrics that need those "
-            f"labels are undefined. To measure them, {_HOLD_OUT}, and have those pass it."
+            f"labels are undefined. To measure those metrics, {_HOLD_OUT}, and make sure that these cases pass "
+            "`possible_where`."
         )
     if REASONS[Caveat.UNSAMPLED] in reasons:
         yield (
@@ -67,7 +68,8 @@ def _adjusted_note(summaries: list[Summary], by_score: bool) -> str:
         cause = f"{100 * share:.3g}% of the predictions have a label, at some scores more than at others"
     return (
         f"{cause}. The metrics are adjusted: each label is weighted by the number of predictions with a similar score "
-        "that it stands for. That is right if chance alone decides which of those get a label."
+        "that it stands for. This assumes that, among predictions with similar scores, chance alone decides which "
+        "get a label."
     )
 
 

@@ -97,7 +97,7 @@ def _group_fields(source: RowSource, query: SliceQuery) -> list[GroupField]:
         if name not in fields:
             raise unknown_field("by", name, fields)
         if not isinstance(field := fields[name], NumberField | TextField):
-            raise UserError(f"by: rows cannot be grouped by {name}. To look one up, use where={name}=VALUE.")
+            raise UserError(f"by: rows cannot be grouped by {name}. To look up a row, use where={name}=VALUE.")
         chosen.append(field)
     return chosen
 

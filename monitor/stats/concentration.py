@@ -148,7 +148,7 @@ class LossChange:
     def design_effect(self, inside: Bools, rest: Bools) -> float:
         """Returns how many times repeated units enlarge the variance, in the slice or in the rest if that is more.
 
-        Each unit is held against its own past, so units that always differ cancel out.
+        Each unit is compared with its own past, so units that always differ cancel out.
         """
         if self.unit is None:
             return 1

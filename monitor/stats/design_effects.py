@@ -21,7 +21,7 @@ from monitor.core.arrays import Array, Floats, Ints, divide
 CORRELATED_Z = 1.25, 2.5
 """A design effect counts for nothing up to the first of these z scores, and in full from the second."""
 REPEATED_Z = 0.5, 2.0
-"""The same for the evidence that any unit repeats, which is that the unit groups differ in size."""
+"""The z scores, as in CORRELATED_Z, for the evidence that units repeat: the unit groups then differ in size."""
 
 
 @dataclass(frozen=True)

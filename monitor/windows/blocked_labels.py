@@ -1,4 +1,8 @@
-"""Says what the young labels of a model that blocks some cases can show. The arrays end in the bins."""
+"""Corrects the young labels of a model that blocks some cases, and says which metrics those labels can show.
+
+EarlyDrop and the nowcasts use this. Mature windows are corrected more finely, in tasks/selection.py. The last axis of
+each array is the bins of label_ages.py. A *side* is all bins that were flagged, or all that were not.
+"""
 
 import numpy as np
 
@@ -30,7 +34,7 @@ def standing_in(labels: Tally, predictions: Floats, labellable: Floats, is_block
 
 
 def sides_with_gaps(predictions: Floats, labellable: Floats, is_blocked: Bools) -> Bools:
-    """Says whether the unflagged side, and the flagged side, has blocked predictions that nothing stands for."""
+    """Says whether the unflagged side, and the flagged side, has blocked predictions with no hold-out."""
     has_gap = (by_side(labellable * is_blocked) == 0) & (
         by_side(predictions * is_blocked) > MAX_GAP * by_side(predictions)
     )

@@ -189,7 +189,8 @@ class ClockOffsets:
 def offset_notes(offsets: Ints, timing: Timing) -> Iterator[str]:
     """Yields a note if many timestamps are ahead of their arrival, or behind it, by a steady amount."""
     tolerated = min(max(timing.shortest // 2, MINUTE), MAX_TOLERATED_OFFSET)
-    for sign, side, effect in ((1, "ahead of", "get them that much later"), (-1, "behind", "lack their newest part")):
+    effects = (1, "ahead of", "see them that much later"), (-1, "behind", "miss the newest traffic")
+    for sign, side, effect in effects:
         large = offsets[sign * offsets > tolerated] * sign
         if len(large) < max(MIN_OFFSET_COUNT, MIN_OFFSET_SHARE * len(offsets)):
             continue
@@ -197,8 +198,8 @@ def offset_notes(offsets: Ints, timing: Timing) -> Iterator[str]:
         if high - low <= min(max(middle / 5, MINUTE), MAX_OFFSET_IQR):
             yield (
                 f"{len(large) / len(offsets):.0%} of the latest predictions have a `ts` that is a steady "
-                f"{about(round(middle))} {side} their arrival, so windows and checks {effect}. Unless they are "
-                "history, look at the producer's clock and at `time.zone`."
+                f"{about(round(middle))} {side} their arrival, so windows and checks {effect}. Unless you are "
+                "backfilling old events, look at the producer's clock and at `time.zone`."
             )
 
 

@@ -171,7 +171,7 @@ class LabelAges:
         self._pending: list[CellDeltas] = []
 
     def are_slow(self, now: int, mature_until: int | None) -> bool:
-        """Says whether labels take long enough for an early look to be worth having."""
+        """Says whether labels are slow enough for EarlyDrop and nowcasts to be useful."""
         lag = self.state.wait if mature_until is None else min(now - mature_until, self.state.wait)
         return lag >= MIN_IMMATURE_DAYS * self.day
 

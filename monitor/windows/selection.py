@@ -26,13 +26,13 @@ from monitor.windows.corrections import is_weighted_by_score
 from monitor.windows.view import ModelView, Window
 
 MAX_P_TO_ADJUST = 1e-6
-"""The tests run again and again, so only this much evidence starts the correction."""
+"""The p-value under which the correction starts. It is so low because the tests are repeated many times."""
 MAX_P_TO_HOLD = 1e-3
-"""With this much evidence, a window raises no metric alert until the correction has started."""
+"""Under this p-value, a window raises no metric alert until the correction has started."""
 KEPT_WEEKS = 5
 """The correction goes on for this long after the last evidence, so it outlasts the checks' recent past."""
 MISSING_PER_SLOW_LABEL = 30
-"""Labels that still come in the last fifth of `wait` show that others came too late, up to this many for each.
+"""Each label that arrives in the last fifth of `wait` explains up to this many missing labels as merely late.
 
 How long a label takes depends on its class, even at one score, so weights by score cannot make up for late labels.
 """
@@ -74,7 +74,7 @@ class Selection:
         return self._labels.absent == "negative" and (marks or self.state.blocked_from is not None)
 
     def adjustments(self, has_unlabellable: bool) -> list[Adjustment]:
-        """Returns the correction, if the model needs one. `has_unlabellable` says that stored predictions may be so."""
+        """Returns any correction. `has_unlabellable` says that some stored predictions may fail `possible_where`."""
         by_score, blocked_from = self.state.by_score_until is not None, self.state.blocked_from
         if self._task and (has_unlabellable or by_score or blocked_from is not None):
             return [SelectionAdjustment(self._task, by_score, blocked_from)]
@@ -151,7 +151,7 @@ class Selection:
         return True
 
     def _look_for_blocking(self, task: Classifier, cells: Cells, has_a_day: bool) -> None:
-        """Searches pooled cells. It does so under `possible_where` too, if they are all from before that was set."""
+        """Searches pooled cells for signs of blocking, unless `possible_where` has already marked some predictions."""
         table = task.bin_table(cells)
         if table.unlabellable.any():
             self._has_marks = True
@@ -163,7 +163,7 @@ class Selection:
             first_bin = bands.first_bin[at] if bands.served[at] == bands.served[at - 1] else 0
             edge = int(POSITION.pack(served=bands.served[at], bin=first_bin))
             if has_weights(cells) and task.weight_table(cells, table).fall_at(edge).ratio >= COLLAPSE_RATIO:
-                self.state.is_unblocked = True  # The weights give the blocked cases' place to those held out.
+                self.state.is_unblocked = True  # The weights of the hold-out already cover the blocked cases.
             else:
                 self.state.blocked_from = edge
         elif has_a_day:

@@ -83,7 +83,7 @@ def test_all_of_a_thousand_categories_are_replaced(tmp_path):
             return driver.version()["drift"]["shop"]["unseen_rate"]
 
         assert (serve(30, "old") < 0.05, driver.report()["alerts"]) == (True, [])
-        assert any(note.endswith("to raise FeatureBroken: order.") for note in driver.report()["notes"])
+        assert any(note.endswith("cannot raise FeatureBroken: order.") for note in driver.report()["notes"])
         assert serve(3, "new") > 0.95
         assert [(alert["name"], alert["feature"]) for alert in driver.report()["alerts"]] == [("FeatureBroken", "shop")]
 

@@ -189,4 +189,4 @@ def test_a_model_that_awaits_no_outcome_is_never_held(tmp_path):
         driver.feed([{"id": at, "x": at} for at in range(50)])
         driver.advance(driver.now + 5 * MINUTE)
         assert driver.model()["mature_until"] is not None
-        assert (driver.version()["held"], any("held" in note for note in driver.report()["notes"])) == (False, False)
+        assert (driver.version()["held"], any("on hold" in note for note in driver.report()["notes"])) == (False, False)
