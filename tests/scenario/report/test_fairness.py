@@ -337,7 +337,7 @@ def test_the_ratios_are_all_that_fairness_adds_to_a_segment(tmp_path):
     [
         ({"task": "regression"}, "only a binary model"),
         ({"fairness": ["sex"]}, "give each field its reference group"),
-        ({"fairness": {"sex": None}}, "name the group"),
+        ({"fairness": {"sex": None}}, "name the reference group"),
         ({"fairness": {"sex": "__other__"}}, "cannot be __other__"),
         ({"fairness": {"sex/age": "M"}}, "a part for each"),
         ({"segments": [f"s{at}" for at in range(20)]}, "over 20 segments"),
