@@ -7,11 +7,11 @@ COPY README.md constraints.txt pyproject.toml ./
 COPY monitor monitor
 COPY dashboards/json dashboards/json
 COPY docs/runbook.md docs/runbook.md
-# The libraries' own tests, headers and notebook extensions are a tenth of the size.
+# The last two steps delete what the monitor never loads: Arrow Flight, zstandard's backend for PyPy, tests and headers.
 RUN python -m venv --without-pip /opt/model-monitor \
     && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt \
         '.[avro,confluent,msk,postgres,protobuf]' \
-    && rm -r /opt/model-monitor/share \
+    && find /opt/model-monitor -type f \( -path '*/pyarrow/*_flight.*' -o -path '*/zstandard/_cffi.*' \) -delete \
     && find /opt/model-monitor -type d \( -name tests -o -path '*/pyarrow/include' \) -prune -exec rm -r {} +
 
 FROM base

@@ -57,7 +57,7 @@ class Address:
         return "?" + urlencode([pair for pair in pairs if pair[1] is not None], errors="backslashreplace")
 
     def into_rows(self, model: str, version: str | None, span: Span | None = None) -> "Address":
-        """Opens the drill-down on a version and a period. One that is open on that model keeps its choices."""
+        """Opens the drill-down on a version and a period. If it is already open on that model, nothing changes."""
         if self.drills_down and self.model == model:
             return self
         start, end = map(iso, span) if span else (None, None)
@@ -83,6 +83,11 @@ class Address:
         return self.link(where=where, view=None if self.incident else "rows")
 
 
+def query_string(model: str, version: str | None = None, all_time: bool = False) -> str:
+    """Returns the query string, without its question mark, that shows a model and perhaps one of its versions."""
+    return Address(model=model, version=version, span="all" if all_time else None).link().removeprefix("?")
+
+
 def is_filterable(value: str) -> bool:
-    """Whether `FIELD=value` selects a segment's or a bin's rows. Rows keep the values that aggregates pool."""
+    """Whether `FIELD=value` selects a segment's or a bin's rows. No row has a pooled value such as `__other__`."""
     return value not in _UNFILTERABLE

@@ -1,30 +1,23 @@
-"""Describes the page's charts as Plotly's JSON, and scales the small interval bars in its tables.
+"""Describes the page's curves, histograms and distributions, and scales the small interval bars in its tables.
 
-The templates put each chart in an attribute, and charts.js draws it. A colour here is the name of a CSS variable, such
-as "--accent", which charts.js looks up for the current theme. The charts over time are in `history`. A bar's
-`customdata` has the parameters that a click on it puts into the address.
+The charts over time are in `history`. Both modules build their charts with `marks`.
 """
 
-import html
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from monitor.experiments.results import Comparison, Day
+from monitor.core.times import DAY
+from monitor.experiments.results import Comparison, Day, Rate
 from monitor.export.format import bin_range, day_label, interval, number, thousands
+from monitor.export.page import marks
 from monitor.export.page.address import is_filterable
-from monitor.export.page.formats import share, value_name, visible
+from monitor.export.page.formats import share, value_name
+from monitor.export.page.marks import Json
+from monitor.ingest.timestamps import parse_timestamp
 from monitor.report.schema import Bin, CalibrationBin, DriftReport, Figure, ThresholdRow
 
-Json = dict[str, Any]
 MAX_DRIFT_BINS = 14
-MAX_TICK_LENGTH = 18
-"""The characters kept of a long name on an axis. A name that is at most four longer is not truncated."""
-_UNIT_RANGE = [-0.02, 1.02]
-"""An axis from 0 to 1, with room for a line on its edge."""
-_DAY_MS = 86_400_000
-_TOOLTIP = "%{hovertext}<extra></extra>"
-"""Shows a point's own text, without the name of its trace."""
 
 
 @dataclass(frozen=True)
@@ -60,141 +53,144 @@ def scale_about_zero(comparison: Comparison) -> Scale:
     return Scale(-extent, extent)
 
 
-def trace(x: Sequence[object], y: Sequence[object], text: Sequence[str] | None = None, **style: object) -> Json:
-    """Makes one of Plotly's traces. `text` has each point's tooltip; without it the trace has none."""
-    if text:
-        return {"x": x, "y": y, "hovertext": [*map(_escape, text)], "hovertemplate": _TOOLTIP, **style}
-    return {"x": x, "y": y, "hoverinfo": "skip", **style}
+def padded_range(values: Sequence[float]) -> tuple[float, float]:
+    """Returns the range of an axis that shows all the values, with a margin of 5% of their range at each end.
+
+    Values that differ only by rounding get a margin of 5% of their size, or of 0.05 if they are zero.
+    """
+    low, high = min(values), max(values)
+    margin = 0.05 * (high - low) if high - low > 1e-6 * abs(high) else 0.05 * abs(high) or 0.05
+    return low - margin, high + margin
 
 
-def line_style(colour: str, width: float = 2, dash: str = "solid") -> Json:
-    return {"color": colour, "width": width, "dash": dash}
-
-
-def horizontal_line(y: float, colour: str, dash: str = "dash") -> Json:
-    return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": line_style(colour, 1.3, dash)}
+def count_axis(counts: Iterable[float], title: str = "") -> Json:
+    return marks.axis(0, 1.05 * max([*counts, 1]), "count", title)
 
 
 def roc(rows: list[ThresholdRow]) -> Json:
-    traces = [_guide_line(0, 1), _curve(rows, "false_positive_rate", "recall")]
-    return _chart(traces, _axis("false positive rate", range=_UNIT_RANGE), _axis("recall", range=_UNIT_RANGE))
+    return _curve(rows, "false_positive_rate", "recall", guide=(0, 1))
 
 
 def precision_recall(rows: list[ThresholdRow]) -> Json:
     """Draws the curve above a line at the share of positives, which is the precision of random scores."""
     row = rows[0]
     positive_rate = (row["tp"] + row["fn"]) / (row["tp"] + row["fn"] + row["fp"] + row["tn"])
-    traces = [_guide_line(positive_rate, positive_rate), _curve(rows, "recall", "precision")]
-    return _chart(traces, _axis("recall", range=_UNIT_RANGE), _axis("precision", range=_UNIT_RANGE))
+    return _curve(rows, "recall", "precision", guide=(positive_rate, positive_rate))
 
 
 def calibration(tenths: list[CalibrationBin]) -> Json:
-    rates = [tenth["positive_rate"] for tenth in tenths]
-    text = [
-        f"scores {bin_range(tenth)}: {number(rate['value'])} positive ({interval(rate)}), of {rate['n']:,}"
-        for tenth, rate in zip(tenths, rates, strict=True)
-    ]
-    points = _with_error_bars([tenth["mean_score"] for tenth in tenths], rates, text, "lines+markers")
-    x_axis, y_axis = _axis("mean score", range=_UNIT_RANGE), _axis("positive rate", range=_UNIT_RANGE)
-    return _chart([_guide_line(0, 1), points], x_axis, y_axis)
+    x, rates = [tenth["mean_score"] for tenth in tenths], [tenth["positive_rate"] for tenth in tenths]
+    titles = [f"scores {bin_range(tenth)}" for tenth in tenths]
+    return _against_diagonal(x, rates, titles, "mean score", "positive rate")
 
 
 def coverage(figures: Mapping[float, Figure]) -> Json:
     """Draws the share of labels at or under each quantile of a forecast, by the quantile's nominal level."""
-    text = [
-        f"the {level} quantile: {number(figure['value'])} covered ({interval(figure)}), of {figure['n']:,}"
-        for level, figure in figures.items()
-    ]
-    points = _with_error_bars([*figures], [*figures.values()], text, "lines+markers")
-    x_axis, y_axis = _axis("nominal level", range=_UNIT_RANGE), _axis("labels at or under", range=_UNIT_RANGE)
-    return _chart([_guide_line(0, 1), points], x_axis, y_axis)
+    titles = [f"the {level} quantile" for level in figures]
+    return _against_diagonal([*figures], [*figures.values()], titles, "nominal level", "labels at or under")
 
 
 def by_day(days: list[Day]) -> Json:
     """Draws the difference between an arm and the control on each day."""
-    dates = [day_label(day) for day in days]
-    text = [f"{day_label(day)}: {number(day['value'])} ({interval(day)}), {day['n']:,} cases" for day in days]
-    x_axis: Json = {"type": "date", "tickformat": "%b %d"}
-    if len(days) < 8:
-        x_axis["dtick"] = _DAY_MS  # Plotly would otherwise put several ticks in one day
-    points = _with_error_bars(dates, days, text, "markers")
-    return _chart([points], x_axis, {"rangemode": "tozero"}, shapes=[horizontal_line(0, "--muted")])
+    dates = [*map(day_label, days)]
+    x = [marks.milliseconds(parse_timestamp(date) or 0) for date in dates]
+    half_day = marks.milliseconds(DAY // 2)
+    heights = [value for day in days for value in (day["low"], day["value"], day["high"]) if value is not None]
+    return marks.chart(
+        marks.axis(x[0] - half_day, x[-1] + half_day, "day"),
+        marks.axis(*padded_range([0, *heights])),
+        [marks.rule("y", 0, "--muted"), *_with_intervals(x, days)],
+        _figure_tooltips(x, days, dates, "difference"),
+    )
 
 
 def histogram(bins: list[Bin], title: str) -> Json:
     """Draws a histogram of errors. An open bin at either end is drawn as wide as the others, and grey."""
-    edges = [(histogram_bin["start"], histogram_bin["end"]) for histogram_bin in bins]
+    edges = [(each["start"], each["end"]) for each in bins]
     width = next(end - start for start, end in edges if start is not None and end is not None)
-    middles, counts, text, colours = [], [], [], []
-    for histogram_bin, (start, end) in zip(bins, edges, strict=True):
-        if count := histogram_bin["count"]:
-            middles.append((end or 0) - width / 2 if start is None else start + width / 2)
-            counts.append(count)
-            text.append(f"{bin_range(histogram_bin)}: {thousands(count)} cases")
-            colours.append("--faint" if start is None or end is None else "--accent")
-    bars = trace(middles, counts, text, type="bar", width=0.92 * width, marker={"color": colours})
-    return _chart([bars], _axis(title), _axis("cases"))
+    bars, tooltips = [], []
+    for each, (start, end) in zip(bins, edges, strict=True):
+        if count := each["count"]:
+            middle = (end or 0) - width / 2 if start is None else start + width / 2
+            colour = "--faint" if start is None or end is None else "--accent"
+            bars.append(marks.bars([(middle - 0.46 * width, middle + 0.46 * width, 0, count)], colour))
+            tooltips.append(
+                marks.tooltip(bin_range(each), [(colour, f"{thousands(count)} cases")], x=middle, size=width)
+            )
+    middles = [tooltip["x"] for tooltip in tooltips] or [0]
+    x_axis = marks.axis(middles[0] - width / 2, middles[-1] + width / 2, title=title)
+    return marks.chart(x_axis, count_axis((each["count"] for each in bins), "cases"), bars, tooltips)
 
 
 def distribution(drift: DriftReport, field: str | None = None) -> Json:
     """Draws each bin's share now and in the baseline.
 
-    The MAX_DRIFT_BINS bins that moved most are drawn separately, and any others as one. With the `field` of the rows
-    that the bins are of, a click on a bar filters by its bin.
+    The MAX_DRIFT_BINS bins that moved most are drawn separately, and any others as one. If the stored rows have these
+    values in a `field`, a click on a bar filters the rows by its bin.
     """
     # Square roots make a move from 1% to 4% count for more than a move from 50% to 53%.
     by_change = sorted(drift["bins"], key=lambda item: -abs(item["share"] ** 0.5 - item["baseline"] ** 0.5))
     shown, rest = sorted(by_change[:MAX_DRIFT_BINS], key=lambda item: item["bin"]), by_change[MAX_DRIFT_BINS:]
-    rows = [(value_name(item["name"]), item["baseline"], item["share"]) for item in shown]
+    names = [value_name(item["name"]) for item in shown]
+    shares = [(item["baseline"], item["share"]) for item in shown]
+    links = [{"where": f"{field}={item['name']}"} if field and is_filterable(item["name"]) else None for item in shown]
     if rest:
-        rows.append(
-            (f"({len(rest)} more)", sum(item["baseline"] for item in rest), sum(item["share"] for item in rest))
-        )
-    names, baseline_shares, shares = zip(*rows, strict=True)
-    positions = [*range(len(rows))]
-    text = [f"{name}: {share(now)} now, {share(baseline)} in the baseline" for name, baseline, now in rows]
+        names.append(f"({len(rest)} more)")
+        shares.append((sum(item["baseline"] for item in rest), sum(item["share"] for item in rest)))
+        links.append(None)
+    colour = "--warning" if drift["drifted"] else "--accent"
     bars = [
-        trace(lengths, positions, text, type="bar", orientation="h", marker={"color": colour})
-        for lengths, colour in ((baseline_shares, "--faint"), (shares, "--warning" if drift["drifted"] else "--accent"))
+        marks.bars([(0, baseline, at - 0.4, at) for at, (baseline, _) in enumerate(shares)], "--faint"),
+        marks.bars([(0, now, at, at + 0.4) for at, (_, now) in enumerate(shares)], colour),
     ]
-    if field:
-        bars[0]["customdata"] = [
-            {"where": f"{field}={each['name']}"} if is_filterable(each["name"]) else None for each in shown
-        ]
-    ticks = [_escape(name if len(name) <= MAX_TICK_LENGTH + 4 else name[:MAX_TICK_LENGTH] + "…") for name in names]
-    y_axis = {"tickvals": positions, "ticktext": ticks, "autorange": "reversed", "showgrid": False}
-    return _chart(bars, {"tickformat": ".0%"}, y_axis, barmode="group", hovermode="y")
+    tooltips = []
+    for at, (baseline, now) in enumerate(shares):
+        rows = [("--faint", f"{share(baseline)} in the baseline"), (colour, f"{share(now)} now")]
+        tooltips.append(marks.tooltip(names[at], rows, y=at, size=1, link=links[at]))
+    x_axis = marks.axis(0, 1.05 * max(map(max, shares)) or 1, "share")
+    return marks.chart(x_axis, marks.names_axis(names), bars, tooltips)
 
 
-def _escape(text: str) -> str:
-    """Escapes a user's text, because Plotly interprets some tags and entities in any text that it is given."""
-    return html.escape(visible(text), quote=False)
+def _unit_axis(title: str) -> Json:
+    """Makes an axis from 0 to 1, with room for a line on its edge."""
+    return marks.axis(-0.02, 1.02, title=title.replace("_", " "))
 
 
-def _chart(traces: list[Json], x_axis: Json, y_axis: Json, **layout: object) -> Json:
-    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": y_axis, **layout}}
-
-
-def _axis(title: str, **options: object) -> Json:
-    return {"title": {"text": title}, **options}
-
-
-def _guide_line(left: float, right: float) -> Json:
-    """Makes a faint line across a chart whose x runs from 0 to 1, from the height `left` to the height `right`."""
-    return trace([0, 1], [left, right], mode="lines", line=line_style("--faint", 1, "dash"))
-
-
-def _curve(rows: Sequence[Mapping[str, Any]], x: str, y: str) -> Json:
+def _curve(rows: Sequence[Mapping[str, Any]], x: str, y: str, guide: tuple[float, float]) -> Json:
+    """Draws one rate against another. `guide` has the heights of a faint straight line at the left and the right."""
     rows = [row for row in rows if row[x] is not None and row[y] is not None]
-    text = [f"threshold {row['threshold']:.4g}: {x} {number(row[x])}, {y} {number(row[y])}" for row in rows]
-    return trace([row[x] for row in rows], [row[y] for row in rows], text, mode="lines", line=line_style("--accent"))
+    curve = marks.line([row[x] for row in rows], [row[y] for row in rows], "--accent")
+    tooltips = []
+    for row in sorted(rows, key=lambda row: -row["threshold"]):
+        text = f"{x} {number(row[x])}, {y} {number(row[y])}"
+        tooltips.append(marks.tooltip(f"threshold {row['threshold']:.4g}", [("--accent", text)], x=row[x], y=row[y]))
+    drawn = [marks.line([0, 1], guide, "--faint", 1, "dashed"), curve]
+    return marks.chart(_unit_axis(x), _unit_axis(y), drawn, tooltips)
 
 
-def _with_error_bars(x: Sequence[object], figures: Sequence[Mapping[str, Any]], text: list[str], mode: str) -> Json:
-    def lengths(side: str) -> list[float | None]:
-        pairs = ((figure[side], figure["value"]) for figure in figures)
-        return [None if bound is None or value is None else abs(bound - value) for bound, value in pairs]
+def _against_diagonal(
+    x: marks.Positions, figures: Sequence[Figure | Rate], titles: list[str], x_title: str, y_title: str
+) -> Json:
+    joined = marks.line(x, [figure["value"] for figure in figures], "--accent")
+    drawn = [marks.line([0, 1], [0, 1], "--faint", 1, "dashed"), joined, *_with_intervals(x, figures)]
+    return marks.chart(_unit_axis(x_title), _unit_axis(y_title), drawn, _figure_tooltips(x, figures, titles, y_title))
 
-    bars = {"array": lengths("high"), "arrayminus": lengths("low"), "color": "--accent", "thickness": 1.2, "width": 0}
-    values = [figure["value"] for figure in figures]
-    return trace(x, values, text, mode=mode, line=line_style("--accent"), marker={"color": "--accent"}, error_y=bars)
+
+def _with_intervals(x: marks.Positions, figures: Sequence[Figure | Rate]) -> list[Json]:
+    """Draws each figure as a dot, with its interval as an upright line."""
+    ends = [end for figure in figures for end in (figure["low"], figure["high"], None)]
+    intervals = marks.line([position for position in x for _ in range(3)], ends, "--accent", 1.2)
+    return [intervals, marks.points(x, [figure["value"] for figure in figures], "--accent")]
+
+
+def _figure_tooltips(x: marks.Positions, figures: Sequence[Figure | Rate], titles: list[str], name: str) -> list[Json]:
+    return [
+        marks.tooltip(title, [("--accent", figure_text(name, figure))], x=position, y=figure["value"])
+        for position, figure, title in zip(x, figures, titles, strict=True)
+        if figure["value"] is not None
+    ]
+
+
+def figure_text(name: str, figure: Figure | Rate) -> str:
+    """Formats a tooltip's row, as in "all traffic: 0.9493 (0.9186 to 0.9688), n = 300"."""
+    return f"{name}: {number(figure['value'])} ({interval(figure)}), n = {figure['n']:,}"

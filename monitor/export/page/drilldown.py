@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from math import inf
 from typing import Any, Literal
 from urllib.parse import urlencode
 
@@ -17,12 +16,13 @@ from monitor.alerting.alert import Alert
 from monitor.checks.findings import EARLY_DROP, INPUT_ALERTS
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, ceil, floor, iso
-from monitor.export.page.charts import Json, Scale, fit_scale, line_style
+from monitor.export.page.charts import Scale, fit_scale
 from monitor.export.page.contents import PageContents
 from monitor.export.page.formats import timestamp
 from monitor.export.page.history import HistoryCharts
 from monitor.export.page.incident import leading_alert, named_incident
-from monitor.export.page.panel import VersionPanel
+from monitor.export.page.marks import Json, milliseconds, rule
+from monitor.export.page.panel import VersionPanel, optimistic_bound
 from monitor.ingest.timestamps import parse_timestamp
 from monitor.report.build import ModelTimes
 from monitor.report.history import Span, Step, Timeline
@@ -79,9 +79,9 @@ def question_of(contents: PageContents) -> Question:
     """Raises UserError if the address has an unknown model or metric, or a bad period."""
     address, incident = contents.address, named_incident(contents)
     if (model := address.model) is None or model not in contents.settings:
-        raise UserError("The address names no model that is configured.")
+        raise UserError("The URL does not name a configured model.")
     if len(address.where) > MAX_CONDITIONS:
-        raise UserError(f"There are {len(address.where):,} filters, and the most is {MAX_CONDITIONS}.")
+        raise UserError(f"There are {len(address.where):,} filters, and the maximum is {MAX_CONDITIONS}.")
     settings, times = contents.settings[model], contents.times[model]
     if not (versions := contents.versions_by_interest(model)):
         raise UserError(f"{model} has had no prediction yet.")
@@ -166,7 +166,7 @@ class DrillDown:
     def notes(self) -> list[str]:
         """Says which rows are absent, and why."""
         if self.chosen["since"] is None:
-            return ["No row of this model is stored. None has come since `rows` was turned on, or all have expired."]
+            return ["No row of this model is stored. None has arrived since `rows` was turned on, or all have expired."]
         since, notes = parse_timestamp(self.chosen["since"]) or 0, []
         (start, end), (_, before_end) = self.question.after, self.question.before
         oldest = f"The oldest stored row is from {timestamp(since)}"
@@ -177,7 +177,7 @@ class DrillDown:
         elif before_end <= since:
             notes.append(f"{oldest}, so there is nothing to compare with.")
         elif _is_new(self.chosen):
-            notes.append("There were too few such rows before to compare with. Compare them with all traffic.")
+            notes.append("The earlier period has too few such rows to compare with. Compare with all traffic instead.")
         # The other notes of a slice say what the table and the sentences above already do.
         return notes + [note for note in self.chosen["notes"] if not note.startswith(("Against:", "The oldest"))]
 
@@ -228,10 +228,8 @@ class DrillDown:
 
     def _marked(self, chart: Json) -> Json:
         """Draws a line at each end of the chosen period."""
-        for edge in map(timestamp, self.question.after):
-            line = {"type": "line", "x0": edge, "x1": edge, "yref": "paper", "y0": 0, "y1": 1}
-            chart["layout"]["shapes"].append(line | {"line": line_style("--segment-0", 1.3)})
-        return chart
+        edges = [rule("x", milliseconds(edge), "--segment-0", "solid") for edge in self.question.after]
+        return chart | {"marks": [*chart["marks"], *edges]}
 
 
 def read_drilldown(view: ModelView, source: RowSource, question: Question) -> DrillDown:
@@ -249,7 +247,8 @@ def read_drilldown(view: ModelView, source: RowSource, question: Question) -> Dr
     if question.by:
         groups = measure_slice(view, source, SliceQuery(rows, [question.by], before, MAX_GROUPS))["groups"]
         if isinstance(fields[question.by], TextField) and question.metrics:
-            groups.sort(key=lambda group: _hope(group, question.metrics[0], directions[question.metrics[0]]))
+            metric = question.metrics[0]
+            groups.sort(key=lambda group: optimistic_bound(group["summary"]["metrics"][metric], directions[metric]))
         groups.sort(key=lambda group: not group["summary"]["predictions"])
     if _is_new(chosen):
         for against in filter(None, (group["against"] for group in (*chosen["groups"], *groups))):
@@ -278,13 +277,6 @@ def _is_new(answer: Slice) -> bool:
     """Says whether a slice had only stray rows before. Those are often the fault's own first rows."""
     after, before = _counts(answer)
     return before < MIN_ROWS_BEFORE <= after / 3
-
-
-def _hope(group: SliceGroup, metric: str, better: Better | None) -> float:
-    """Returns the good end of a group's interval, signed so that lower is worse. A few unlucky rows do not lead."""
-    figure = group["summary"]["metrics"][metric]
-    bound = figure["high"] if better == "higher" else figure["low"]
-    return inf if bound is None or not better else bound if better == "higher" else -bound
 
 
 def _history(view: ModelView, source: RowSource, question: Question, chosen: Slice) -> HistoryCharts | None:

@@ -1,10 +1,9 @@
-"""Formats times, numbers and users' text for the page, and makes its element ids and links.
+"""Formats times, numbers and users' text for the page, and makes its element ids.
 
 `render` registers most of these functions as the templates' filters. Times are microseconds, and are shown in UTC.
 """
 
 import re
-from urllib.parse import urlencode
 
 import xxhash
 
@@ -82,9 +81,3 @@ def direction(better: Better | None) -> str:
 def element_id(*names: object) -> str:
     """Makes an HTML id that stays the same from one refresh to the next, whatever characters the names hold."""
     return "k" + xxhash.xxh3_64_hexdigest(ascii(names).encode())
-
-
-def query_string(model: str, version: str | None = None, all_time: bool = False) -> str:
-    """Makes the query string of a link that shows a model, and perhaps one version or all of its history."""
-    parameters = {"model": model, "version": version, "span": "all" if all_time else None}
-    return urlencode({name: text for name, text in parameters.items() if text is not None}, errors="backslashreplace")

@@ -14,10 +14,12 @@ from typing import NamedTuple
 
 from monitor.alerting.alert import Alert
 from monitor.config.limits import Limit
-from monitor.core.times import iso, to_datetime
+from monitor.core.times import iso
 from monitor.export.format import interval, number
-from monitor.export.page.charts import Json, fit_scale, horizontal_line, line_style, trace
-from monitor.export.page.formats import value_name
+from monitor.export.page import marks
+from monitor.export.page.charts import count_axis, figure_text, fit_scale, padded_range
+from monitor.export.page.formats import time_range, value_name
+from monitor.export.page.marks import Json, milliseconds
 from monitor.report.history import Segment, Span, Timeline
 from monitor.report.schema import Figure, NowcastFigure
 from monitor.report.serialize import UNDEFINED_FIGURE
@@ -90,60 +92,58 @@ class HistoryCharts:
         return any(_without_sparse(line.figures) != line.figures for line in lines)
 
     def metric_chart(self, metric: str, baseline: float | None, nominal: float | None = None) -> Json:
-        """Draws one metric, with its baseline, its nominal level and its limits on all traffic or a ratio as lines."""
+        """Draws one metric. Its baseline, its nominal level and its fixed limits are level lines."""
         lines, mature = self._lines(metric), self.mature_steps
         limits = [limit for limit in self.limits if limit.metric == metric]
         if _has_value(lines[-1].figures) or metric not in RATIOS.values():
             limits = [limit for limit in limits if not limit.segment]
         bounds = [bound for limit in limits for bound in (limit.below, limit.above) if bound is not None]
-        shapes = [
-            *self._alert_shading(alert for alert in self.alerts if alert.key.metric == metric),
-            *(horizontal_line(bound, "--critical", "dot") for bound in bounds),
-        ]
-        levels = bounds
+        rules = [marks.rule("y", bound, "--critical", "dotted") for bound in bounds]
         if baseline is not None:
-            shapes.append(horizontal_line(baseline, "--muted"))
-            levels = [*bounds, baseline]
+            rules.append(marks.rule("y", baseline, "--muted"))
         if nominal is not None:
-            shapes.append(horizontal_line(nominal, "--muted", "solid"))
-            levels = [*levels, nominal]
+            rules.append(marks.rule("y", nominal, "--muted", "solid"))
+        levels = [rule["at"] for rule in rules]
         banded = _without_sparse(lines[-1].figures)
-        traces = [
+        drawn = [
+            *self._alert_shading(alert for alert in self.alerts if alert.key.metric == metric),
             self._band(banded, range(mature), "--band"),
             self._band(banded, range(mature, len(banded)), "--band-provisional"),
-            *(line_trace for line in lines for line_trace in self._line_traces(line)),
+            *rules,
+            *(mark for line in lines for mark in self._line_marks(line)),
         ]
+        tooltips = [*self._line_tooltips(lines)]
         if self.nowcast and (figure := self.nowcast.metrics.get(metric)):
-            traces += _nowcast_traces(self.nowcast, figure)
-            levels = [*levels, figure["low"], figure["high"]]
-        return self._chart(traces, shapes, {"range": self._y_range(lines, levels)})
+            drawn += _nowcast_marks(self.nowcast, figure)
+            tooltips = sorted([*tooltips, _nowcast_tooltip(self.nowcast, figure)], key=lambda tooltip: tooltip["x"])
+            levels += [figure["low"], figure["high"]]
+        return self._chart(marks.axis(*self._y_range(lines, levels)), drawn, tooltips)
 
     def traffic_chart(self, with_labelled: bool) -> Json:
         """Draws each step's predictions as a bar, which is narrower if the step is cut short.
 
         This chart shades the alerts that no metric's chart shows.
         """
-        track, spans = self.timeline.tracks.get((self.version, None), {}), self.timeline.spans
-        x = [self._middles[at] for at in track]
-        # A bar fills 90% of its step. Plotly measures widths on a date axis in milliseconds.
-        widths_ms = [0.9 * (spans[at][1] - spans[at][0]) / 1000 for at in track]
-        columns = {
-            "predictions": ([step.predictions for step in track.values()], "--band" if with_labelled else "--bar")
-        }
-        if with_labelled:
-            columns["labelled"] = [step.labelled for step in track.values()], "--bar"
-        bars = [
-            trace(x, counts, [f"{n:,} {name}" for n in counts], type="bar", width=widths_ms, marker={"color": colour})
-            for name, (counts, colour) in columns.items()
-        ]
-        bars[0]["customdata"] = [{"from": iso(spans[at][0]), "to": iso(spans[at][1])} for at in track]
-        charted = self.metrics
-        shapes = self._alert_shading(alert for alert in self.alerts if alert.key.metric not in charted)
-        return self._chart(bars, [*shapes], {"rangemode": "tozero"}, barmode="overlay")
+        track, charted = self.timeline.tracks.get((self.version, None), {}), self.metrics
+        colour = "--band" if with_labelled else "--bar"
+        predictions, labelled, tooltips = [], [], []
+        for at, step in sorted(track.items()):
+            span = self.timeline.spans[at]
+            start, end = map(milliseconds, span)
+            gap = (end - start) // 20
+            predictions.append((start + gap, end - gap, 0, step.predictions))
+            rows = [(colour, f"{step.predictions:,} predictions")]
+            if with_labelled:
+                labelled.append((start + gap, end - gap, 0, step.labelled))
+                rows.append(("--bar", f"{step.labelled:,} labelled"))
+            tooltips.append(_span_tooltip(span, rows, link={"from": iso(span[0]), "to": iso(span[1])}))
+        shading = self._alert_shading(alert for alert in self.alerts if alert.key.metric not in charted)
+        drawn = [*shading, marks.bars(predictions, colour), marks.bars(labelled, "--bar")]
+        return self._chart(count_axis(step.predictions for step in track.values()), drawn, tooltips)
 
     @cached_property
-    def _middles(self) -> list[str]:
-        return [_plotly_time((start + end) // 2) for start, end in self.timeline.spans]
+    def _middles(self) -> list[int]:
+        return [*map(_middle, self.timeline.spans)]
 
     def _lines(self, metric: str) -> list[_Line]:
         """Returns the lines of a metric's chart. The version's own line is last, so that it is drawn on top."""
@@ -165,7 +165,7 @@ class HistoryCharts:
         projected = self.nowcast.metrics if self.nowcast else {}
         return self.mature_steps < len(self.timeline.spans) and any(name not in projected for name in self.metrics)
 
-    def _y_range(self, lines: list[_Line], levels: list[float]) -> list[float]:
+    def _y_range(self, lines: list[_Line], levels: list[float]) -> tuple[float, float]:
         """Returns a range that holds the lines and `levels`, the heights of the baseline and the fixed limits.
 
         A line's sparse provisional steps may fall outside the range.
@@ -178,47 +178,43 @@ class HistoryCharts:
         if all(0 <= each <= 1 for each in drawn if each is not None):
             # Wide intervals must not stretch the axis of a share from -0.5 to 1.5.
             ends = [min(max(end, 0), 1) for end in ends]
-        ends += levels
-        # The margin is 5% of the range. A flat line gets 5% of its value, and a flat line at zero gets 0.05.
-        margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
-        return [min(ends) - margin, max(ends) + margin]
+        return padded_range([*ends, *levels])
 
-    def _chart(self, traces: list[Json], shapes: list[Json], y_axis: Json, **layout: object) -> Json:
+    def _chart(self, y_axis: Json, drawn: list[Json], tooltips: list[Json]) -> Json:
         spans = self.timeline.spans
         if self.has_outcomes and self.mature_steps < len(spans):
-            shapes = [_shade(spans[self.mature_steps][0], spans[-1][1], "--provisional"), *shapes]
-        x_axis = {"type": "date", "range": [_plotly_time(spans[0][0]), _plotly_time(spans[-1][1])], "fixedrange": False}
-        common = {"xaxis": x_axis, "yaxis": y_axis, "shapes": shapes, "hovermode": "x unified"}
-        return {"data": traces, "layout": common | layout}
+            drawn = [_shade(spans[self.mature_steps][0], spans[-1][1], "--provisional"), *drawn]
+        x_axis = marks.axis(milliseconds(spans[0][0]), milliseconds(spans[-1][1]), "time")
+        return marks.chart(x_axis, y_axis, drawn, tooltips)
 
-    def _line_traces(self, line: _Line) -> Iterator[Json]:
-        """Yields a solid line for mature time, a dotted line for the rest, and the points that carry the tooltips.
+    def _line_marks(self, line: _Line) -> Iterator[Json]:
+        """Yields a solid line for mature time, a dotted line for provisional time, and the points that are off both.
 
-        A point is visible only if it is off the line: as a dot if it has no neighbour, and as a ring if it is sparse.
+        A point is a dot if it has no neighbour, and a ring if its step is sparse.
         """
         x, mature = self._middles, self.mature_steps
-        y = [_rounded(figure["value"]) for figure in _without_sparse(line.figures)]
+        y = [figure["value"] for figure in _without_sparse(line.figures)]
         last_mature = max(mature - 1, 0)
-        yield trace(x[:mature], y[:mature], mode="lines", line=line_style(line.colour, line.width))
-        yield trace(x[last_mature:], y[last_mature:], mode="lines", line=line_style(line.colour, line.width, "dot"))
-        text = [
-            f"{line.name}: {number(figure['value'])} ({interval(figure)}), n = {figure['n']:,}"
-            + (", provisional" if at >= mature else "")
-            for at, figure in enumerate(line.figures)
-        ]
+        yield marks.line(x[:mature], y[:mature], line.colour, line.width)
+        yield marks.line(x[last_mature:], y[last_mature:], line.colour, line.width, "dotted")
         padded = [None, *y, None]
-        on_line = [value is not None and (padded[at], padded[at + 2]) != (None, None) for at, value in enumerate(y)]
-        marker = {
-            "color": line.colour,
-            "size": [0 if is_on_line else 5 for is_on_line in on_line],
-            "symbol": ["circle-open" if value is None else "circle" for value in y],
-            "opacity": 1,
-        }
-        yield trace(x, [_rounded(figure["value"]) for figure in line.figures], text, mode="markers", marker=marker)
+        alone = [value if (padded[at], padded[at + 2]) == (None, None) else None for at, value in enumerate(y)]
+        yield marks.points(x, alone, line.colour)
+        sparse = [figure["value"] if value is None else None for figure, value in zip(line.figures, y, strict=True)]
+        yield marks.points(x, sparse, line.colour, "ring")
+
+    def _line_tooltips(self, lines: list[_Line]) -> Iterator[Json]:
+        """Yields a tooltip for each step in which some line has a value. The version's own line is the first row."""
+        mature = self.mature_steps
+        for at, span in enumerate(self.timeline.spans):
+            note = ", provisional" if at >= mature else ""
+            defined = (line for line in reversed(lines) if line.figures[at]["value"] is not None)
+            if rows := [(line.colour, figure_text(line.name, line.figures[at]) + note) for line in defined]:
+                yield _span_tooltip(span, rows)
 
     def _band(self, figures: list[Figure], steps: range, colour: str) -> Json:
         """Fills the intervals of some steps, with one closed shape for each run of steps that have an interval."""
-        x: list[str | None] = []
+        x: list[int | None] = []
         y: list[float | None] = []
         middles, spans = self._middles, self.timeline.spans
         for has_interval, consecutive in groupby(
@@ -226,12 +222,11 @@ class HistoryCharts:
         ):
             if has_interval:
                 run = [*consecutive]
-                times = [_plotly_time(spans[run[0]][0]), *(middles[at] for at in run), _plotly_time(spans[run[-1]][1])]
+                times = [milliseconds(spans[run[0]][0]), *(middles[at] for at in run), milliseconds(spans[run[-1]][1])]
                 outline = [figures[at] for at in (run[0], *run, run[-1])]
                 x += [*times, *reversed(times), None]
-                y += [_rounded(figure["high"]) for figure in outline]
-                y += [*(_rounded(figure["low"]) for figure in reversed(outline)), None]
-        return trace(x, y, mode="lines", line={"width": 0}, fill="toself", fillcolor=colour)
+                y += [*(figure["high"] for figure in outline), *(figure["low"] for figure in reversed(outline)), None]
+        return marks.area(x, y, colour)
 
     def _alert_shading(self, alerts: Iterable[Alert]) -> Iterator[Json]:
         """Shades the times at which the alerts fired. Overlapping alerts are merged, or their shades would add up."""
@@ -249,16 +244,25 @@ class HistoryCharts:
             yield from (_shade(start, end, f"--{severity}-shade") for start, end in periods)
 
 
-def _nowcast_traces(nowcast: ShownNowcast, figure: NowcastFigure) -> list[Json]:
+def _nowcast_marks(nowcast: ShownNowcast, figure: NowcastFigure) -> list[Json]:
     """Draws the range as a box over the window, and the value, if there is one, as a diamond."""
-    (start, end), low, high = map(_plotly_time, nowcast.span), _rounded(figure["low"]), _rounded(figure["high"])
+    (start, end), low, high = map(milliseconds, nowcast.span), figure["low"], figure["high"]
     corners = [start, end, end, start, start], [low, low, high, high, low]
-    box = trace(*corners, mode="lines", line=line_style("--accent", 1), fill="toself", fillcolor="--band")
-    value = figure["value"]
-    text = f"nowcast for the last {nowcast.window}: {number(value)} ({interval(figure)})"
-    marker = {"color": "--accent", "symbol": "diamond", "size": 8, "opacity": 0 if value is None else 1}
-    y = _rounded((figure["low"] + figure["high"]) / 2 if value is None else value)
-    return [box, trace([_plotly_time(sum(nowcast.span) // 2)], [y], [text], mode="markers", marker=marker)]
+    diamond = marks.points([_middle(nowcast.span)], [figure["value"]], "--accent", "diamond")
+    return [marks.area(*corners, "--band"), marks.line(*corners, "--accent", 1), diamond]
+
+
+def _nowcast_tooltip(nowcast: ShownNowcast, figure: NowcastFigure) -> Json:
+    text = f"nowcast for the last {nowcast.window}: {number(figure['value'])} ({interval(figure)})"
+    return _span_tooltip(nowcast.span, [("--accent", text)])
+
+
+def _span_tooltip(span: Span, rows: list[tuple[str, str]], link: Mapping[str, str] | None = None) -> Json:
+    return marks.tooltip(time_range(*span), rows, x=_middle(span), size=milliseconds(span[1] - span[0]), link=link)
+
+
+def _middle(span: Span) -> int:
+    return milliseconds(sum(span) // 2)
 
 
 def _has_value(figures: list[Figure]) -> bool:
@@ -273,15 +277,4 @@ def _without_sparse(figures: list[Figure]) -> list[Figure]:
 
 
 def _shade(start: int, end: int, colour: str) -> Json:
-    corners = {"x0": _plotly_time(start), "x1": _plotly_time(end), "yref": "paper", "y0": 0, "y1": 1}
-    return {"type": "rect", **corners, "fillcolor": colour, "line": {"width": 0}, "layer": "below"}
-
-
-def _plotly_time(time: int) -> str:
-    """Formats a time in UTC without naming a zone. Plotly then draws it as written, whatever the browser's zone."""
-    return to_datetime(time).replace(tzinfo=None).isoformat()
-
-
-def _rounded(value: float | None) -> float | None:
-    """Keeps seven significant digits, which keeps the page small."""
-    return None if value is None else float(f"{value:.7g}")
+    return marks.shade(milliseconds(start), milliseconds(end), colour)

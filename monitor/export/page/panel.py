@@ -224,16 +224,8 @@ class VersionPanel:
         )
 
     def _optimistic_bound(self, summary: Summary) -> float:
-        """Returns the good end of the main metric's interval, signed so that lower is worse, or infinity if unknown.
-
-        Ordering by that end stops a small, noisy segment from ranking as the worst.
-        """
-        if not self.main_metric or not (better := self.descriptions[self.main_metric].better):
-            return inf
-        figure = summary["metrics"][self.main_metric]
-        if better == "higher":
-            return inf if figure["high"] is None else figure["high"]
-        return inf if figure["low"] is None else -figure["low"]
+        metric = self.main_metric
+        return optimistic_bound(summary["metrics"][metric], self.descriptions[metric].better) if metric else inf
 
     def segment_scale(self, rows: list[SegmentRow], period: Period) -> Scale:
         """Returns the scale on which the rows' main metric is drawn against that of all traffic."""
@@ -265,7 +257,7 @@ class VersionPanel:
         return fit_scale([parity, *(row.summary["metrics"][first.name] for row in rows)])
 
     def drift_span(self, drift: DriftReport) -> Span:
-        """Returns the window that a distribution is of. Only that of the labels is mature."""
+        """Returns a distribution's window. The labels' window is mature, and the others end now."""
         end = self.times.window_end("mature" if drift is self.version_report["label_drift"] else "provisional")
         return end - self.times.windows.get(drift["window"] or "", max(self.times.windows.values())), end
 
@@ -276,6 +268,17 @@ class VersionPanel:
         outputs = {"(prediction)": version["prediction_drift"], "(label)": version["label_drift"]}
         rows = [*version["drift"].items(), *((name, drift) for name, drift in outputs.items() if drift)]
         return sorted(rows, key=lambda row: (row[1]["distance"] is None, -distance_to_limit_ratio(row[1])))
+
+
+def optimistic_bound(figure: Figure, better: Better | None) -> float:
+    """Returns the good end of a figure's interval, signed so that lower is worse, or infinity if that is unknown.
+
+    Ordering by that end stops a small, noisy segment from ranking as the worst.
+    """
+    bound = figure["high"] if better == "higher" else figure["low"]
+    if bound is None or not better:
+        return inf
+    return bound if better == "higher" else -bound
 
 
 def distance_to_limit_ratio(drift: DriftReport) -> float:

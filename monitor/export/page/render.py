@@ -30,7 +30,7 @@ from monitor.export.format import (
     undefined_sentences,
 )
 from monitor.export.page import charts, formats, incident
-from monitor.export.page.address import Address, is_filterable
+from monitor.export.page.address import Address, is_filterable, query_string
 from monitor.export.page.contents import PageContents
 from monitor.export.page.drilldown import MAX_COLUMNS, DrillDown
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
@@ -40,12 +40,11 @@ from monitor.export.sentences import baseline_facts
 from monitor.export.terminal.experiments import experiment_facts
 from monitor.report.summaries import COUNTS, TABLE_RATES
 
-PLOTLY = "plotly.min.js"
 LIVE_SCRIPTS = "daemon.js", "drilldown.js", "actions.js"
 """The scripts that a standalone page does without."""
 ASSETS = {
     "page.css": "text/css",
-    **dict.fromkeys((PLOTLY, "charts.js", "filter.js", "page.js", *LIVE_SCRIPTS), "text/javascript"),
+    **dict.fromkeys(("ticks.js", "plot.js", "charts.js", "filter.js", "page.js", *LIVE_SCRIPTS), "text/javascript"),
 }
 """The style sheet and the scripts with their media types, in the order that they load."""
 MAX_CARDS = 24
@@ -56,9 +55,8 @@ MAX_STANDALONE_VERSIONS = 4
 
 @cache
 def asset(name: str) -> str:
-    """Returns the text of one of `ASSETS`. Plotly's script comes from its Python package."""
-    folder = files("plotly") / "package_data" if name == PLOTLY else files("monitor.export.page") / "assets"
-    return (folder / name).read_text(encoding="utf-8")
+    """Returns the text of one of `ASSETS`."""
+    return (files("monitor.export.page") / "assets" / name).read_text(encoding="utf-8")
 
 
 @cache
@@ -143,8 +141,8 @@ def _environment() -> Environment:
         *(formats.timestamp, formats.restyle_times, formats.value_name, formats.condition_name),
     )
     functions = (
-        *(asset, asset_hash, formats.element_id, formats.query_string, formats.time_range),
-        *(class_rows, distance_to_limit_ratio, baseline_facts, experiment_facts),
+        *(asset, asset_hash, formats.element_id, query_string, formats.time_range),
+        *(class_rows, distance_to_limit_ratio, baseline_facts, experiment_facts, undefined_sentences),
         *(shipping_advice, shortages, shortage_of, reason_rows, latest_rejects, unknown_in_address),
         *(Address, is_filterable, incident.keeps_rows, incident.filter_link, incident.example_link),
         *(incident.drift_field, incident.evidence_of, incident.incident_title),
@@ -154,8 +152,7 @@ def _environment() -> Environment:
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {"charts": charts, "ASSETS": ASSETS, "SECOND": SECOND}
     environment.globals |= {"COUNTS": COUNTS, "TABLE_RATES": TABLE_RATES, "THRESHOLD_GOALS": THRESHOLD_GOALS}
-    environment.globals["UNDEFINED_RATIO"] = UNDEFINED_RATIO
-    environment.globals |= {"ADJUSTED": ADJUSTED, "undefined_sentences": undefined_sentences}
+    environment.globals |= {"ADJUSTED": ADJUSTED, "UNDEFINED_RATIO": UNDEFINED_RATIO}
     environment.globals |= {"LIVE_SCRIPTS": LIVE_SCRIPTS, "MAX_COLUMNS": MAX_COLUMNS}
     environment.globals |= {"ENDED_ALERTS_KEPT": ENDED_ALERTS_KEPT, "MAX_CARDS": MAX_CARDS}
     return environment

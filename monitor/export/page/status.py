@@ -176,16 +176,16 @@ def _assess_quiet(contents: PageContents, name: str) -> tuple[Level, str, str]:
     if contents.is_replay and (ended := contents.problem_alerts(name, firing=False)):
         return "past", "Alerts ended", _alert_names(ended)
     if failing := model["failing_checks"]:
-        return "unjudged", "Check failing", f"Failing: {listed(failing)}. The notes say more."
+        return "unjudged", "Check failing", f"Failing: {listed(failing)}. See the notes below."
     if not model["versions"]:
         is_rejected = shortage_of(contents, name) is not None
         return "unjudged", "No data", "Its predictions were rejected." if is_rejected else "No predictions yet."
     if clock is None:
-        return "unjudged", "Totals only", "The predictions have no times, so nothing is checked."
+        return "unjudged", "Totals only", "The predictions have no timestamps, so nothing is checked."
     if not contents.is_replay and (lag := contents.taken - clock) > MAX_CLOCK_GAP:
-        return "unjudged", "Behind", f"Its events have been read up to {about(lag)} ago."
+        return "unjudged", "Behind", f"The daemon is {about(lag)} behind in reading this model's events."
     if not contents.is_replay and clock - contents.taken > MAX_CLOCK_GAP:
-        return "unjudged", "Clock ahead", "Its clock is in the future, so nothing is checked. The notes say more."
+        return "unjudged", "Clock ahead", "The model's clock is in the future, so nothing is checked. See the notes."
     if label_and_reason := _why_no_alert_could_fire(contents, name):
         return "unjudged", *label_and_reason
     return "ok", "No alert", "" if _watches_drops(settings) else "Metric drops are not checked."
@@ -213,16 +213,14 @@ def _why_no_alert_could_fire(contents: PageContents, name: str) -> tuple[str, st
         return "Learning", f"{activity}. {time_left or ''}".strip()
     versions = {name: model["versions"][name] for name in serving_versions(model)}
     if "outcomes" in model["baseline"] and any(version["held"] for version in versions.values()):
-        return "Held", "Its mature windows lack labels, so metric alerts are held."
+        return "Held", "The mature windows lack labels, so no metric alert starts or ends."
     is_checked = _could_show_drop if watches_drops else _could_show_drift
     unchecked = [name for name, version in versions.items() if not is_checked(version)]
     if not unchecked:
         return None
-    lack = (
-        "too few recent mature labels to show a drop" if watches_drops else "nothing recent to hold against a baseline"
-    )
+    lack = "too few recent mature labels to show a drop" if watches_drops else "no recent data to check for drift"
     is_partial = len(unchecked) < len(versions)
-    reason = f"Version {listed(unchecked)} has {lack}." if is_partial else f"It has {lack}."
+    reason = f"Version {listed(unchecked)} has {lack}." if is_partial else f"The model has {lack}."
     if watches_drops and (wait := version_wait_sentence(model, unchecked[0])):
         reason = wait if len(unchecked) == 1 else f"{reason} {wait}"
     return "Partly judged" if is_partial else "Not judged", reason
@@ -265,7 +263,7 @@ class IncidentCard(NamedTuple):
 def incident_cards(
     reports: list[AlertReport], alerts_by_id: Mapping[str, Alert]
 ) -> tuple[list[IncidentCard], list[IncidentCard]]:
-    """Return the cards of the firing incidents, most severe first, and of the past incidents, latest first."""
+    """Returns the cards of the firing incidents, most severe first, and of the past incidents, latest first."""
     reports_by_id = {report["id"]: report for report in reports}
     cards = []
     for incident in incidents_of(alerts_by_id[report["id"]] for report in reports):

@@ -61,7 +61,8 @@ def test_a_byte_now_and_then_keeps_no_connection_open(connect, start):
 
 
 def test_a_client_that_never_reads_its_answers_is_dropped(connect):
-    client = connect(b"GET /assets/plotly.min.js HTTP/1.1\r\nHost: localhost\r\n\r\n" * 20)
+    # The answers come to about 20 MB, which is more than the sockets' buffers take.
+    client = connect(b"GET /assets/page.css HTTP/1.1\r\nHost: localhost\r\n\r\n" * 1000)
 
     def is_reset():
         with suppress(ConnectionError):

@@ -74,7 +74,7 @@ def test_a_new_kind_of_row_leads_its_breakdown_and_is_not_held_against_a_few_str
     breakdown = daemon.get("/-/drilldown", **query, by="x").text.partition("The rows by x")[2]
     assert "missing" in text_of(re.findall(r'<th scope="row">(.*?)</th>', breakdown)[0])
     part = daemon.get("/-/drilldown", **query, where="x=__missing__").text
-    assert "too few such rows before" in text_of(part)
+    assert "too few such rows to compare with" in text_of(part)
     assert not re.search(r"accuracy \d", text_of(part.partition("Before and after")[2]))
 
 

@@ -332,6 +332,6 @@ def test_every_output_shows_the_nowcast_in_place_of_the_provisional_figure(tmp_p
 
         panel = VersionPanel(replay_contents(model.engine, report, []), MODEL, "default")
         assert not any(period.provisional for period in panel.metric_periods)
-        drawn = {y for trace in panel.history.metric_chart("precision", None)["data"] for y in trace["y"]}
+        drawn = {y for mark in panel.history.metric_chart("precision", None)["marks"] for y in mark.get("y", ())}
         assert 1 not in drawn
         assert pytest.approx(nowcast["precision"]["low"]) in [*drawn - {None}]

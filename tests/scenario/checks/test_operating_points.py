@@ -139,7 +139,7 @@ def test_a_crowded_page_draws_what_the_user_asked_for_on_the_scale_of_a_share():
     with patch.object(HistoryCharts, "_chart", autospec=True, side_effect=HistoryCharts._chart) as drawn:
         page = evaluate(table, task="binary", operating_points=points, metrics=own, **settings).html
     assert "Not drawn: accuracy, precision, recall." in page
-    ranges = [call.args[3]["range"] for call in drawn.call_args_list if "range" in call.args[3]]
+    ranges = [call.args[1]["range"] for call in drawn.call_args_list if call.args[1]["kind"] == "number"]
     assert (len(ranges), np.min(ranges) >= -0.05, np.max(ranges) <= 1.05) == (8, True, True)
 
 

@@ -68,7 +68,7 @@ def test_replay_writes_its_page(run, tmp_path):
     done = run("replay monitor.yml predictions.jsonl --outcomes outcomes.jsonl --json --html report.html")
     lines = sum(len(path.read_bytes().splitlines()) for path in tmp_path.glob("*.jsonl"))
     assert json.loads(done.stdout)["events"]["accepted"] == lines
-    assert all(word in (tmp_path / "report.html").read_text() for word in ("picks-v2", "plotly.js"))
+    assert all(word in (tmp_path / "report.html").read_text() for word in ("picks-v2", "const Charts"))
 
 
 def test_the_demo_serves_its_page_and_series(installed, tmp_path):

@@ -1,5 +1,6 @@
 """Helpers that render the page of a test's engine, and that find things on it in the browser."""
 
+import json
 from dataclasses import replace
 
 from playwright.sync_api import expect
@@ -28,10 +29,15 @@ def section(page, name):
 
 
 def drawn(chart):
-    """Scrolls to a chart, and returns Plotly's element once it is drawn."""
+    """Scrolls to a chart, and returns it once it is drawn."""
     chart.scroll_into_view_if_needed()
-    expect(chart.locator(".trace").first).to_be_attached()
-    return chart.locator(".js-plotly-plot")
+    expect(chart.locator(".marks path").first).to_be_attached()
+    return chart
+
+
+def figure_of(chart):
+    """Returns the JSON that a chart is drawn from."""
+    return json.loads(chart.get_attribute("data-figure"))
 
 
 def draw_all(page):

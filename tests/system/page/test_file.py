@@ -7,13 +7,13 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.core.times import DAY, HOUR, MINUTE, iso
 from monitor.export.format import number
 from tests.driver import START, Driver, version_of
 from tests.running import command
 from tests.scenario.checks.serving import SETTINGS, TASKS, Served, events
 from tests.scenario.experiments.trials import Trial, conversions
-from tests.system.page.pages import draw_all, drawn, history_of, save_page, section
+from tests.system.page.pages import draw_all, drawn, figure_of, history_of, save_page, section
 
 ODD = "</script><b>x</b><a href='/y'>\"&amp; %{x}\n"
 ODD_SHOWN = ODD.replace("\n", r"\n")
@@ -50,10 +50,11 @@ def test_a_replays_file_shows_the_incident_with_no_network(visit, incident):
     counts = section(page, "matrix").first.locator("tbody td").evaluate_all("all => all.map(td => td.firstChild.data)")
     assert counts == [f"{n:,}" for row in version_of(report)["total"]["confusion"]["counts"] for n in row]
 
-    layout = history_of(page, "accuracy").evaluate("plot => plot.layout")
+    chart = history_of(page, "accuracy")
     started = min(alert["started"] for alert in report["alerts"] if alert["metric"] == "accuracy")
-    assert [shape["x0"] + "Z" for shape in layout["shapes"] if shape["type"] == "rect"] == [started]
-    expect(history_of(page, "accuracy").locator(".xtick").first).to_contain_text("00:00")
+    assert [iso(mark["x"][0] * 1000) for mark in figure_of(chart)["marks"] if mark["type"] == "shade"] == [started]
+    expect(chart.locator(".shade")).to_have_count(1)
+    expect(chart.locator(".x-tick").first).to_have_text("00:00")
     assert draw_all(page) == 11
 
 
@@ -61,10 +62,13 @@ def test_it_follows_the_theme_and_fits_a_phone(visit, incident):
     page = visit(incident[0], viewport={"width": 360, "height": 740}, has_touch=True, color_scheme="dark")
     draw_all(page)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    paper = history_of(page, "auc").locator(".main-svg").first
-    expect(paper).to_have_css("background-color", "rgb(25, 29, 37)")
+    chart = history_of(page, "auc")
+    chart.tap()
+    expect(chart.locator(".tooltip")).to_contain_text("all traffic: 0.")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    expect(chart.locator(".line").last).to_have_css("stroke", "rgb(116, 167, 255)")
     page.emulate_media(color_scheme="light")
-    expect(paper).to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(chart.locator(".line").last).to_have_css("stroke", "rgb(36, 96, 208)")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_each_task_is_drawn(visit, tmp_path, task, metric, charts):
         page = visit(save_page(served))
     expect(page.locator("h1")).to_have_text("No alert is firing")
     assert draw_all(page) == charts
-    texts = history_of(page, metric).evaluate("plot => plot.data.at(-1).hovertext")
+    texts = [tooltip["rows"][0][1] for tooltip in figure_of(history_of(page, metric))["tooltips"]]
     assert ["provisional" in text for text in texts] == [False] * 16 + [True] * 2
     expect(section(page, "metrics").locator("thead")).to_contain_text("Last 10m*")
 
@@ -109,7 +113,7 @@ def test_a_replay_without_times_gives_no_all_clear(visit, tmp_path):
     command(*arguments, "--html", tmp_path / "page.html")
     page = visit((tmp_path / "page.html").as_uri())
     expect(page.locator("h1")).to_have_text("No alert fired, but not everything can be judged")
-    expect(section(page, "history")).to_contain_text("no times, so there is no history")
+    expect(section(page, "history")).to_contain_text("no timestamps, so there is no history")
     assert draw_all(page) == 3
 
 
@@ -124,7 +128,9 @@ def test_an_experiment(visit, tmp_path):
     expect(card.locator("tbody tr").first).to_contain_text(f"+{number(sale['low'])} to +{number(sale['high'])}")
     expect(card.locator("tbody th small")).to_have_text(["decides", "guardrail"])
     expect(card.locator("thead th").last).to_have_text("Classical p†")
-    expect(drawn(card.locator(".chart")).locator(".point")).to_have_count(3)
+    chart = drawn(card.locator(".chart"))
+    expect(chart.locator(".x-tick")).to_have_text(["Jan 1", "Jan 2", "Jan 3"])
+    assert chart.locator(".dot").get_attribute("d").count("M") == 3
 
 
 def test_users_text_stays_text(visit, tmp_path):
@@ -149,10 +155,10 @@ def test_users_text_stays_text(visit, tmp_path):
     for mark, place in places.items():
         expect(page.locator(place)).to_contain_text(ODD_SHOWN + mark)
     expect(section(page, "drift").locator("tbody")).to_contain_text(name)
-    expect(section(page, "drift").locator(".ytick").filter(has_text="lt;")).to_have_text(r"<b>x</b>\n&lt;")
+    expect(section(page, "drift").locator(".y-tick").filter(has_text="lt;")).to_have_text(r"<b>x</b>\n&lt;")
     history_of(page, "accuracy").hover()
-    expect(page.locator(".hoverlayer").filter(has_text="country")).to_contain_text(f"country = {ODD_SHOWN}s: 0.5000")
-    assert (page.locator("script").count(), page.locator("a[*|href='/y']").count()) == (4, 0)
+    expect(page.locator(".tooltip:visible")).to_contain_text(f"country = {ODD_SHOWN}s: 0.5000")
+    assert (page.locator("script").count(), page.locator("a[*|href='/y']").count()) == (5, 0)
 
 
 def test_long_tables_start_short_and_count_what_they_leave_out(visit, tmp_path):

@@ -70,10 +70,12 @@ def link_in(body):
 
 
 def click_bar(chart, index):
-    box = drawn(chart).locator(".bars").last.locator(".point path").nth(index).bounding_box()
-    middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    """Clicks the middle of a distribution's row."""
+    label = drawn(chart).locator(".y-tick").nth(index)
+    box, whole = label.bounding_box(), chart.bounding_box()
+    middle = whole["x"] + 0.7 * whole["width"], box["y"] + box["height"] / 2
     chart.page.mouse.move(*middle, steps=2)
-    expect(chart.locator(".hoverlayer > *").first).to_be_attached()
+    expect(chart.locator(".tooltip b")).to_have_text(label.text_content())
     chart.page.mouse.click(*middle)
 
 

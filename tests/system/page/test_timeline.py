@@ -78,7 +78,7 @@ def test_a_step_with_a_handful_of_labels_is_kept_off_the_line(served):
     served.serve(20 * MINUTE)
     served.serve(5 * MINUTE, flip(1), size=5)
     figure = VersionPanel(contents_of(served), MODEL, "default").history.metric_chart("accuracy", None)
-    *_, line, _, points = figure["data"]
+    *_, line, _, _, rings = figure["marks"]
     assert [value is None for value in line["y"]] == [False] * 4 + [True]
-    assert points["marker"]["symbol"][-1] == "circle-open"
-    assert figure["layout"]["yaxis"]["range"][0] < points["y"][-1] < 0.5
+    assert (rings["type"], rings["x"]) == ("ring", line["x"][-1:])
+    assert figure["y"]["range"][0] < rings["y"][0] < 0.5

@@ -85,7 +85,7 @@
       await Daemon.change("POST", "v1/baseline/undo", { model, reset: Number(reset) });
       return `The earlier baseline of ${model} is back. Its alerts fire again at the next check, if the cause remains.`;
     }),
-    token: () => withToken(() => "This tab has the token."),
+    token: () => withToken(() => "The token is saved for this tab."),
     forget() {
       Daemon.forgetToken();
       finish("This tab has forgotten the token.");

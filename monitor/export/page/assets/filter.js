@@ -48,7 +48,7 @@ const Filter = (() => {
     for (const { dataset } of shown) counts.set(dataset.label, (counts.get(dataset.label) ?? 0) + 1);
     const states = [...counts].map(([label, count]) => `${count} ${label.toLowerCase()}`).join(", ");
     const amount = `${chosen.length ? `${shown.length} of ` : ""}${models.length} models`;
-    setText(byId("filter-count"), shown.length ? `${amount}: ${states}` : `None of the ${models.length} models fits.`);
+    setText(byId("filter-count"), shown.length ? `${amount}: ${states}` : `None of the ${models.length} models matches.`);
   }
 
   function apply() {

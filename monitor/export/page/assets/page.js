@@ -30,7 +30,7 @@ const Page = (() => {
       if (value === null) old.removeAttribute(name);
       else old.setAttribute(name, value);
     }
-    // Plotly owns a chart's children.
+    // charts.js owns a chart's children.
     if (old.matches(".chart")) return;
     const unmatched = [...old.childNodes];
     const wanted = [...fresh.childNodes].map((node) => {
@@ -114,7 +114,7 @@ const Page = (() => {
     const held = panels.map((panel) => new URLSearchParams(panel.dataset.queries.split(" ")[0]));
     const versions = held.filter((query) => query.get("model") === model).map((query) => query.get("version"));
     let text = "";
-    if (model && !versions.length) text = `This file has no model "${model}", so it shows another.`;
+    if (model && !versions.length) text = `This file has no model "${model}", so it shows another model.`;
     else if (model && version && !versions.includes(version)) text = `This file has no version "${version}" of ${model}.`;
     for (const note of document.querySelectorAll(".unknown")) Object.assign(note, { textContent: text, hidden: !text });
   }
