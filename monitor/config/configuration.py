@@ -101,7 +101,9 @@ class Configuration:
                 if os.environ.get(variable, "").strip() in self._secrets
             ]
         context = {"folder": self._main.path.parent / definition.folder}
-        valid, problems = attempt(lambda: _VALIDATORS[kind].validate_python({name: document}, context=context), known)
+        valid, problems = attempt(
+            lambda: _VALIDATORS[kind].validate_python({name: document}, context=context), known, (kind,)
+        )
         return valid and valid[name], problems
 
     def valid_tags(self, definition: Definition) -> dict[str, str]:

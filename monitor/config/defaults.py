@@ -92,6 +92,5 @@ def own_problems(section: type[Section], defaults: dict[str, Any]) -> Iterator[P
             section.model_validate(dict.fromkeys(fields, _INVALID) | keys)
         except ValidationError as error:
             names = {*map(str, keys)}
-            yield from explained(
-                detail for detail in error.errors() if str(detail["loc"][0]) in names and detail["type"] != "missing"
-            )
+            own = (each for each in error.errors() if str(each["loc"][0]) in names and each["type"] != "missing")
+            yield from explained(own, section)

@@ -3,7 +3,6 @@
 The result keeps each model's raw fields beside its rejects, so that `mistakes.py` can look for the cause.
 """
 
-import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ import numpy as np
 
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import CROSS
+from monitor.config.typos import intended_name
 from monitor.core.arrays import Array, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse
@@ -194,11 +194,11 @@ def count_joined(predictions: DecodedSample, outcomes: DecodedSample) -> int:
 
 
 def suggest_path(wanted: str, *samples: DecodedSample) -> str:
-    """Returns a sentence with the events' path that is most like `wanted`, or else with the paths that they have."""
+    """Returns a sentence with the events' path that `wanted` probably means, or else with all their paths."""
     fields = [field for sample in samples for field in profile(sample.rows[:MAX_PROFILED])]
     paths = list(dict.fromkeys(field.path for field in fields))
-    similar = difflib.get_close_matches(wanted, paths, 1) or [path for path in paths if path.endswith(f".{wanted}")]
-    return f"Did you mean {similar[0]}?" if similar else f"They have {', '.join(paths[:20])}."
+    intended = next((path for path in paths if path.endswith(f".{wanted}")), None) or intended_name(wanted, paths)
+    return f"Did you mean {intended}?" if intended else f"They have {', '.join(paths[:20])}."
 
 
 def outcome_fields(model: ModelSettings) -> list[str]:

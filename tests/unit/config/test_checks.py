@@ -16,7 +16,7 @@ from monitor.core.errors import UserError
         ("checks: {features: [amount]}", "checks.features[0]: 'amount' cannot be watched; choose from none"),
         ("checks: {disable: [Drift]}", "checks.disable[0]: should be 'MetricDrop',"),
         ("checks: {sensitivity: 3}", "checks.sensitivity: should be 'low', 'normal' or 'high'"),
-        ("sensitivity: low", "sensitivity: this key belongs in another section"),
+        ("sensitivity: low", "sensitivity: unknown key here; it belongs under models.NAME.checks"),
         ("baseline: 7", "baseline: '7' is not a duration"),
     ],
 )

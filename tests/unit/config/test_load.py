@@ -77,7 +77,11 @@ def test_all_errors_come_at_once_with_their_key_paths(errors, monkeypatch):
     [
         ("tresholdd: 0.5", "tresholdd", "unknown key; did you mean threshold?"),
         ("zzz: 1", "zzz", "unknown key"),
-        ("wait: 1d", "wait", "belongs in another section"),
+        ("wait: 1d", "wait", "unknown key here; it belongs under models.NAME.labels"),
+        ("labels: {weight: w}", "labels.weight", "unknown key here; it belongs under models.NAME"),
+        ("notify: []", "notify", "it belongs at the top level"),
+        ("alerts: [{metric: auc, belwo: 1}]", "alerts[0].belwo", "did you mean below?"),
+        ("segments: {country: {maxx: 1}}", "segments.country.maxx", "did you mean max?"),
         ("labels: {wiat: 1d}", "labels.wiat", "did you mean wait?"),
         ("fields: {scor: p}", "fields.scor", "not a field"),
         ("fields: {ts: [day, hour]}", "fields.ts", "only `id`"),
