@@ -1,1 +1,1 @@
-"""Simulates traffic for the commands `demo` and `simulate`: four models, one of which breaks at regular intervals."""
+"""Simulates traffic for the commands `demo` and `simulate`: five models, one of which breaks at regular intervals."""

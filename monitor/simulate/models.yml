@@ -5,6 +5,7 @@ models:
     features: {amount: numeric, account_days: numeric, device: categorical}
     segments: [country]
     fairness: {country: US}
+    operating_points: {fpr: [0.05]}
     <<: &periods
       bucket: 5s
       check_every: 10s
@@ -15,6 +16,7 @@ models:
       rows: on  # also with no token, since these events are made up. Remove this for real ones
   delivery:
     task: regression
+    quantiles: [0.1, 0.5, 0.9]
     features: {distance_km: numeric}
     segments: [city]
     <<: *periods
@@ -31,10 +33,15 @@ models:
     features: {basket_items: numeric}
     segments: [platform]
     <<: *periods
+  loans:
+    task: binary
+    features: {debt_ratio: numeric}
+    <<: *periods
 experiments:
   picks-v2:
     model: picks
     control: v1
     metrics: [ndcg_at_5, revenue]
+    covariates: {revenue: past_spend}
     split: {v1: 0.5, v2: 0.5}
     min_duration: 5m

@@ -25,8 +25,7 @@ INCIDENT = range(HISTORY + 20 * SECOND, HISTORY + 110 * SECOND)
 DEFAULT_RATE = 50.0
 MAX_BACKLOG = 2 * HISTORY
 """After a stall or a stop, the feed generates the missed events of at most this long a period."""
-LABEL_DELAY = SECOND, 10 * SECOND
-"""The shortest and the longest time from a prediction to its outcome."""
+MIN_LABEL_DELAY = SECOND
 
 _TIME = attrgetter("time")
 
@@ -38,7 +37,7 @@ class Event(NamedTuple):
 
 
 class Traffic:
-    """A stream of events that begins at `start`. Each model makes `rate` predictions a second, on average."""
+    """A stream of events that begins at `start`. The busiest models make `rate` predictions a second, on average."""
 
     def __init__(self, start: int, rate: float, seed: int | None = None) -> None:
         self._start = self._time = start
@@ -70,12 +69,11 @@ class Traffic:
         """Returns the events since the last call, in time order. `end` is exclusive."""
         end = max(end, self._time)
         for name, model in MODELS.items():
-            count = self._random.poisson(self._rate * (end - self._time) / SECOND)
+            count = self._random.poisson(model.share * self._rate * (end - self._time) / SECOND)
             times = self._time + (self._random.random(count) * (end - self._time)).astype(np.int64)
             phase = (times - self._start) % CYCLE
-            self._future_events += self._events(
-                name, times, model(self._random, (phase >= INCIDENT.start) & (phase < INCIDENT.stop))
-            )
+            rows = model.draw(self._random, (phase >= INCIDENT.start) & (phase < INCIDENT.stop))
+            self._future_events += self._events(name, times, rows)
         self._time = end
         self._future_events.sort(key=_TIME)
         due = bisect_left(self._future_events, end, key=_TIME)
@@ -84,7 +82,8 @@ class Traffic:
 
     def _events(self, model: str, times: Ints, rows: SimulatedRows) -> Iterator[Event]:
         ids = self._random.integers(2**63, size=len(times)).tolist()
-        outcome_times = (times + self._random.integers(*LABEL_DELAY, size=len(times))).tolist()
+        delays = self._random.integers(MIN_LABEL_DELAY, MODELS[model].max_label_delay, size=len(times))
+        outcome_times = (times + delays).tolist()
         outputs, features = (
             _by_row({name: column.tolist() for name, column in part.items()}) for part in (rows.outputs, rows.features)
         )

@@ -76,13 +76,19 @@ def test_public_data_needs_no_edit(drafted, tmp_path, name, task, features, metr
     assert [each["control"] for each in report["experiments"].values()] == ["gate_30"] * (task is None)
 
 
-def test_the_simulators_four_models(drafted):
-    events = Traffic(START, 5, seed=0).until(START + MINUTE)
+def test_the_simulators_models(drafted):
+    events = Traffic(START, 5, seed=0).until(START + 2 * MINUTE)
     _, settings, report = drafted(
         *([e.document for e in events if e.kind == kind] for kind in ("prediction", "outcome"))
     )
     tasks = {name: model.task for name, model in settings.models.items()}
-    assert tasks == {"fraud": "binary", "delivery": "regression", "tickets": "multiclass", "picks": "ranking"}
+    assert tasks == {
+        "fraud": "binary",
+        "delivery": "regression",
+        "tickets": "multiclass",
+        "picks": "ranking",
+        "loans": "binary",
+    }
     assert [*settings.models["fraud"].segments] == ["device", "country"]
     assert [*settings.models["picks"].values] == ["revenue"]
     assert all(model["versions"]["v1"]["total"]["labelled"] > 100 for model in report["models"].values())

@@ -173,7 +173,7 @@ def test_ranking_metrics_by_k_and_business_values(view, moment, basis):
 
 def test_each_dashboard_offers_its_own_models_and_starts_with_the_shortest_window(view):
     assert view("classification").options["model"] == sorted(
-        [awkward.NAME, "fraud", "patient", "scoreless", "silent", "tickets", "timid", "unlabelled"]
+        [awkward.NAME, "fraud", "loans", "patient", "scoreless", "silent", "tickets", "timid", "unlabelled"]
     )
     assert view("regression").options["model"] == ["delivery", "eta"]
     *rankers, other = view("ranking").options["model"]

@@ -73,7 +73,8 @@ def test_the_alerts_are_listed_with_the_critical_ones_first(view, moment):
 
 def test_the_main_metric_against_its_baseline(view, moment):
     wanted = []
-    for model, metric in {"delivery": "rmse", "fraud": "auc", "picks": "ndcg_at_5", "tickets": "accuracy"}.items():
+    main = {"delivery": "pinball", "fraud": "auc", "loans": "auc", "picks": "ndcg_at_5", "tickets": "accuracy"}
+    for model, metric in main.items():
         for name, version in sorted(moment.report["models"][model]["versions"].items()):
             window, usual = version["windows"][WINDOW], version["watched"][WINDOW][metric]["baseline"]
             value, low, high = (window["metrics"][metric][key] for key in ("value", "low", "high"))
