@@ -12,6 +12,7 @@ from monitor.config.experiment import ExperimentSettings, with_covariate_fields
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY
 from monitor.engine.engine import Engine
+from monitor.export.terminal.context import Context
 from monitor.export.terminal.report import render
 from monitor.ingest.batch import Records
 from monitor.ingest.decoder import Decoder
@@ -48,9 +49,9 @@ def column(batch, name, table="predictions"):
 
 
 def printed(report, brief=False, width=120):
-    """Returns a report as the terminal shows it."""
+    """Returns a daemon's report as `--full` shows it."""
     console = Console(file=io.StringIO(), width=width)
-    console.print(render(report, brief))
+    console.print(render(report, Context(), brief))
     return console.file.getvalue()
 
 

@@ -4,7 +4,6 @@
 directly. Heavy modules are imported within the commands that need them, so that `silence` starts at once.
 """
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -12,34 +11,31 @@ from urllib.parse import quote
 import typer
 
 from monitor.api.client import DaemonClient
-from monitor.cli.options import DEFAULT_URL, Config, Token, Url
-from monitor.cli.printing import say
+from monitor.cli.options import DEFAULT_URL, TIME_FORMATS, Config, Json, Model, Repeatable, Token, Url
+from monitor.cli.printing import print_json, say
 from monitor.core.errors import UserError
 
 SILENCES_ROUTE = "/v1/silences"
-
-Repeatable = list[str] | None
-"""Collects every value of an option. With a plain `str`, a second value would silently replace the first."""
 
 silence, baseline, notify = typer.Typer(), typer.Typer(), typer.Typer()
 
 
 @silence.command()
 def add(
-    length: Annotated[str, typer.Option("--for", metavar="LENGTH", help="Such as 2h.")],
+    length: Annotated[str, typer.Option("--for", metavar="LENGTH", help="How long the silence lasts, such as 2h.")],
     model: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this model's alerts.")] = None,
     alert: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this alert, such as FeatureDrift.")] = None,
-    version: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this version's.")] = None,
-    metric: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
-    feature: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
-    segment: Annotated[Repeatable, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
-    incident: Annotated[Repeatable, typer.Option(metavar="ID", help="Only this incident's.")] = None,
-    tag: Annotated[Repeatable, typer.Option(metavar="NAME=VALUE", help="Only those of models with this tag.")] = None,
-    comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
+    version: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this version's alerts.")] = None,
+    metric: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only alerts on this metric.")] = None,
+    feature: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only alerts on this feature.")] = None,
+    segment: Annotated[Repeatable, typer.Option(metavar="FIELD[=VALUE]", help="Only alerts on this segment.")] = None,
+    incident: Annotated[Repeatable, typer.Option(metavar="ID", help="Only this incident's alerts.")] = None,
+    tag: Annotated[Repeatable, typer.Option(metavar="NAME=VALUE", help="Only models with this tag.")] = None,
+    comment: Annotated[str, typer.Option(metavar="TEXT", help="The reason, for whoever is on call next.")] = "",
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
-    """Silence the alerts that fit every option given, and print the silence's id."""
+    """Silence the alerts that match all the given options, and print the silence's id."""
     labels = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
     labels |= {"segment": segment, "incident": incident}
     match = {name: _single_value(name, values) for name, values in labels.items()}
@@ -52,16 +48,16 @@ def add(
 @silence.command("list")
 def list_silences(
     url: Url = DEFAULT_URL,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     token: Token = None,
 ) -> None:
-    """Print the silences that are in force."""
+    """Print the active silences."""
     client = DaemonClient(url, token)
     answer = client.get(SILENCES_ROUTE)
     if not isinstance(answer, dict) or "silences" not in answer:
         raise UserError(f"{client.address} did not answer with silences. Is --url right?")
     if as_json:
-        print(json.dumps(answer, indent=2))
+        print_json(answer)
         return
     for active in answer["silences"]:
         say(f"{active['id']}  {_describe_silence(active)}")
@@ -71,7 +67,7 @@ def list_silences(
 
 @silence.command()
 def remove(
-    identity: Annotated[str, typer.Argument(metavar="ID", help="As `silence list` gives it.")],
+    identity: Annotated[str, typer.Argument(metavar="ID", help="The id that `silence list` prints.")],
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
@@ -105,20 +101,24 @@ def _describe_silence(entry: dict[str, Any]) -> str:
 
 @baseline.command()
 def reset(
-    model: Annotated[str, typer.Argument(metavar="MODEL")],
-    start: Annotated[str | None, typer.Option("--from", metavar="TIME", help="ISO 8601, or an epoch.")] = None,
-    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="By default, `baseline` later.")] = None,
+    model: Model,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="TIME", help=f"The period's start, {TIME_FORMATS}.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", metavar="TIME", help="The period's end. Default: the start plus `baseline`.")
+    ] = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
-    """Accept a period, by default the latest, as the new normal. Drop and drift alerts end."""
+    """Make a period the model's new baseline, by default the latest period. This ends its drop and drift alerts."""
     answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
     say(*_describe_baselines(answer), f"Alerts ended: {answer['ended']}.")
 
 
 @baseline.command()
-def undo(model: Annotated[str, typer.Argument(metavar="MODEL")], url: Url = DEFAULT_URL, token: Token = None) -> None:
-    """Take back the latest reset, within 7 days. Alerts fire again if their cause is still there."""
+def undo(model: Model, url: Url = DEFAULT_URL, token: Token = None) -> None:
+    """Undo the latest reset, within 7 days of it. Alerts fire again if their cause is still there."""
     say(*_describe_baselines(DaemonClient(url, token).post("/v1/baseline/undo", {"model": model})))
 
 
@@ -137,7 +137,9 @@ def _describe_baselines(answer: dict[str, Any]) -> list[str]:
 @notify.command("test")
 def try_receivers(
     config: Config,
-    only: Annotated[str | None, typer.Option("--receiver", metavar="NAME", help="Default: every receiver.")] = None,
+    only: Annotated[
+        str | None, typer.Option("--receiver", metavar="NAME", help="Test only this receiver. Default: all.")
+    ] = None,
 ) -> None:
     """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
     from monitor.alerting.links import Links

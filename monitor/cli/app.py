@@ -32,25 +32,25 @@ Each large sorted run of the join's index keeps two files open, and shells often
 
 COMMANDS = {
     "demo": ("run", "Run the daemon on simulated traffic."),
-    "init": ("init", "Print a configuration that suits some sample events."),
+    "init": ("init", "Draft a configuration from sample events."),
     "check": ("check", "Validate a configuration, and try it on samples."),
-    "replay": ("replay", "Evaluate files, and list the alerts that would fire."),
+    "replay": ("replay", "Evaluate files, and list the incidents in them."),
     "run": ("run", "Run the daemon."),
     "send": ("send", "Send files to a running daemon."),
-    "report": ("report", "Print the report of a running daemon."),
-    "slice": ("rows", "Measure the stored rows that match a filter."),
+    "report": ("report", "Print a running daemon's incidents and metrics."),
+    "slice": ("rows", "Compute metrics on the stored rows that match a filter."),
     "rows": ("rows", "Export the stored rows."),
-    "notify": ("alerts", "Try the receivers of a configuration."),
-    "silence": ("alerts", "Keep alerts from notifying for a while."),
-    "baseline": ("alerts", "Change what a model is held against."),
-    "forget": ("forget", "Remove a period, a version, a model or single rows."),
-    "plan": ("plan", "Work out how long an experiment needs."),
-    "effect": ("effect", "Estimate an effect where nothing was randomised."),
-    "grafana": ("grafana", "Set up an existing Grafana."),
-    "backup": ("state", "Copy the daemon's state."),
-    "move": ("state", "Carry a daemon's state over to PostgreSQL or a cluster."),
+    "notify": ("alerts", "Send a test notification to the receivers."),
+    "silence": ("alerts", "Mute notifications for a while."),
+    "baseline": ("alerts", "Reset the period that counts as normal for a model."),
+    "forget": ("forget", "Delete the data of a period, a version, a model or ids."),
+    "plan": ("plan", "Calculate an experiment's sample size and duration."),
+    "effect": ("effect", "Estimate a causal effect without an A/B test."),
+    "grafana": ("grafana", "Install the dashboards in an existing Grafana."),
+    "backup": ("state", "Back up the daemon's state."),
+    "move": ("state", "Migrate a daemon's state to PostgreSQL or a cluster."),
     "schema": ("app", "Print the configuration's JSON Schema."),
-    "simulate": ("simulate", "Send or write the demo's traffic."),
+    "simulate": ("simulate", "Send the demo's traffic to Kafka, a daemon or files."),
 }
 """Each command's module and summary. The module has a function, or a group of subcommands, under the command's name."""
 
@@ -96,7 +96,7 @@ def _about(
 
 
 def schema() -> None:
-    """Print the configuration's JSON Schema, with which an editor completes and checks the file."""
+    """Print the configuration's JSON Schema. Editors use it to complete and check the file."""
     from monitor.config.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))

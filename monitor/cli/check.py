@@ -9,7 +9,7 @@ import typer
 
 from monitor.api.access import warn_if_open
 from monitor.cli.options import LOCATIONS, Config, Outcomes
-from monitor.cli.printing import say, terminal, warn
+from monitor.cli.printing import say, show, warn
 from monitor.cli.replay import replay_with_progress
 from monitor.config.kafka_rules import require_connectable
 from monitor.config.load import load
@@ -40,9 +40,11 @@ def check(
     config: Config,
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help=f"Sample predictions: {LOCATIONS}.")] = None,
     outcomes: Outcomes = None,
-    topics: Annotated[bool, typer.Option("--topics", help="Take the first messages of the topics as samples.")] = False,
+    topics: Annotated[
+        bool, typer.Option("--topics", help="Use the first messages of the Kafka topics as samples.")
+    ] = False,
 ) -> None:
-    """Validate a configuration. Given samples, show how they decode and how many join."""
+    """Validate a configuration. With sample events, also show how they are read and how many outcomes join."""
     settings = load(config)
     if topics and (file or outcomes):
         raise UserError("Give either sample files or --topics.")
@@ -88,11 +90,10 @@ def _require_events(diagnosis: Diagnosis) -> None:
 
 
 def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:
-    console = terminal()
     for name, kind in ((name, kind) for name in settings.models for kind in KINDS):
         if count := len(diagnosis.samples[name, kind].columns):
-            console.print("", literal(f"{name}: {count:,} sample {kind}s", "bold"), sep="\n")
-            console.print(table("field", ["path", "present", "example"], diagnosis.field_rows(name, kind)))
+            show("", literal(f"{name}: {count:,} sample {kind}s", "bold"))
+            show(table("field", ["path", "present", "example"], diagnosis.field_rows(name, kind)))
 
 
 def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | None = None) -> None:

@@ -1,6 +1,5 @@
 """Implements `effect did` and `effect match`, which run `monitor.causal` on a file and print its estimate."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,24 +12,24 @@ from rich.console import Group, RenderableType
 from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
 from monitor.causal.effect import Column, Effect
-from monitor.cli.printing import plural, terminal, warn
+from monitor.cli.options import Json
+from monitor.cli.printing import print_json, show, warn
 from monitor.core.errors import UserError
-from monitor.export.format import UNDEFINED, literal, number, table
+from monitor.export.format import UNDEFINED, literal, number, plural, table
 from monitor.ingest import parse
 from monitor.ingest.files.table import Parser, Table, category, flag, unit_name
 from monitor.ingest.timestamps import parse_timestamp
 
 DEFAULT_TIME_COLUMN = "ts"
 _STANDARD_ERROR_NOTES = {
-    "units": "Errors are clustered by unit.",
-    "periods": "Errors come from the gap between the groups in each period.",
-    "rows": "Errors take each row alone.",
+    "units": "Standard errors are clustered by unit.",
+    "periods": "Standard errors come from the gap between the groups in each period.",
+    "rows": "Standard errors treat the rows as independent.",
 }
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, JSON lines or Parquet.")]
-Outcome = Annotated[str, typer.Option(metavar="COL", help="The number that may have been affected.")]
+Outcome = Annotated[str, typer.Option(metavar="COL", help="The numeric outcome, such as revenue.")]
 Treated = Annotated[str, typer.Option(metavar="COL", help="1 for the treated group, and 0 for the controls.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 effect = typer.Typer()
 
@@ -42,12 +41,14 @@ def did(
     treated: Treated,
     post: Annotated[str, typer.Option(metavar="COL", help="1 after the change, and 0 before, in both groups.")],
     unit: Annotated[
-        str | None, typer.Option(metavar="COL", help="What several rows may share: a user, a store.")
+        str | None, typer.Option(metavar="COL", help="The user or store that several rows may share.")
     ] = None,
-    time: Annotated[str | None, typer.Option(metavar="COL", help="A time or a period's number. Default: ts.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COL", help="A timestamp or a period's number. Default: ts.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Difference in differences: how much more the treated changed than the controls did."""
+    """Difference in differences: estimate how much more the treated group changed than the control group."""
     _require_distinct([outcome, treated, post])
     data = Table(
         file,
@@ -76,10 +77,10 @@ def match(
     file: File,
     outcome: Outcome,
     treated: Treated,
-    covariates: Annotated[str, typer.Option(metavar="A,B,...", help="What was known before the treatment.")],
+    covariates: Annotated[str, typer.Option(metavar="A,B,...", help="Columns known before the treatment.")],
     as_json: Json = False,
 ) -> None:
-    """Propensity-score matching: each of the treated against the control that was as likely to be treated."""
+    """Propensity-score matching: compare each treated row with a control that was as likely to be treated."""
     names = [name.strip() for name in covariates.split(",") if name.strip()]
     if not names:
         raise UserError("--covariates: name at least one column.")
@@ -95,7 +96,7 @@ def match(
 def _require_distinct(names: list[str]) -> None:
     for name in names:
         if names.count(name) > 1:
-            raise UserError(f"The column {name} is given twice; each has one part to play.")
+            raise UserError(f"The column {name} is given twice. Each option needs a different column.")
 
 
 def _read_columns(data: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
@@ -109,10 +110,10 @@ def _print_result(
 ) -> None:
     """Prints `text`, or the result as JSON if there is no text. Warnings go to standard error."""
     if text:
-        terminal().print(text)
+        show(text)
     else:
         fields = asdict(result)
-        print(json.dumps({**fields.pop("estimate"), **fields, "left_out": left_out}, indent=2, allow_nan=False))
+        print_json({**fields.pop("estimate"), **fields, "left_out": left_out})
     notes = [f"Left out {plural(count, 'row')} with no {name}." for name, count in left_out.items()]
     warn(*notes, *result.warnings)
 
@@ -136,8 +137,8 @@ def _render_matching(outcome: str, result: matching.Matching) -> RenderableType:
     return Group(
         literal(_effect_sentence(f"Effect on {outcome}, among the treated", result.estimate), "bold"),
         f"Without matching, the difference is {number(result.naive)}.",
-        f"{result.treated:,} treated were matched with {result.controls_used:,} of {result.controls:,} controls; "
-        f"{result.off_support:,} had none like them.",
+        f"{result.treated:,} treated rows were matched with {result.controls_used:,} of {result.controls:,} controls; "
+        f"{result.off_support:,} had no similar control.",
         "",
         table("difference in standard deviations", ["before", "after"], rows),
     )

@@ -1,6 +1,5 @@
 """Implements `forget`, which asks a running daemon what it would remove, shows that, and asks before it removes it."""
 
-import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -8,28 +7,33 @@ from typing import Annotated, Any
 import typer
 
 from monitor.api.client import DaemonClient
-from monitor.cli.options import DEFAULT_URL, Token, Url
-from monitor.cli.printing import plural, say
+from monitor.cli.options import DEFAULT_URL, TIME_FORMATS, Json, Model, Repeatable, Token, Url
+from monitor.cli.printing import print_json, say
 from monitor.core.errors import UserError
+from monitor.export.format import plural
 
 ROUTE = "/v1/forget"
 TIMEOUT_SECONDS = 1800
 """The daemon rewrites the model's journal, which can take minutes."""
 
-Repeatable = list[str] | None
-
 
 def forget(
-    model: Annotated[str, typer.Argument(metavar="MODEL")],
-    start: Annotated[Repeatable, typer.Option("--from", metavar="TIME", help="ISO 8601, or an epoch.")] = None,
+    model: Model,
+    start: Annotated[
+        Repeatable, typer.Option("--from", metavar="TIME", help=f"The period's start, {TIME_FORMATS}.")
+    ] = None,
     end: Annotated[Repeatable, typer.Option("--to", metavar="TIME", help="The period's end, exclusive.")] = None,
-    version: Annotated[Repeatable, typer.Option(metavar="NAME", help="This version, with or without a period.")] = None,
-    ids: Annotated[Repeatable, typer.Option("--id", metavar="ID", help="Only this id's rows. May be repeated.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="The whole model.")] = False,
-    with_outcomes: Annotated[bool, typer.Option("--with-outcomes", help="Remove their outcomes too.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    version: Annotated[Repeatable, typer.Option(metavar="NAME", help="Remove only this version's data.")] = None,
+    ids: Annotated[
+        Repeatable, typer.Option("--id", metavar="ID", help="Remove this id's stored rows. May be repeated.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove all of the model's data.")] = False,
+    with_outcomes: Annotated[
+        bool, typer.Option("--with-outcomes", help="Also remove the predictions' outcomes.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the daemon's answer as JSON.")] = False,
+    as_json: Json = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
@@ -59,7 +63,7 @@ def forget(
             stderr=as_json,
         )
     if as_json:
-        print(json.dumps(answer, indent=2))
+        print_json(answer)
 
 
 def _user_agrees() -> bool:

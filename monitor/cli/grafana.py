@@ -19,11 +19,17 @@ from monitor.export.grafana import DEFAULT_FOLDER, DashboardInstaller
 
 grafana = typer.Typer()
 
-_FOLDER_HELP = f"A title or uid; made if absent. Default: that of the last push, or {DEFAULT_FOLDER}."
-_DATASOURCE_HELP = (
-    "The name or uid of the Prometheus that scrapes the daemon. Default: that of the last push, or Grafana's."
+_FOLDER_HELP = (
+    f"The folder's title or uid. It is created if needed. Default: the last push's folder, or {DEFAULT_FOLDER}."
 )
-_DAEMON_URL_HELP = "Where Grafana's server reaches the daemon. Adds its history as a data source, which takes an Admin."
+_DATASOURCE_HELP = (
+    "The name or uid of the Prometheus that scrapes the daemon. "
+    "Default: the last push's data source, or Grafana's default."
+)
+_DAEMON_URL_HELP = (
+    "The daemon's address as seen from Grafana's server. Adds the daemon's history as a data source. "
+    "Requires the Admin role."
+)
 _DAEMON_TOKEN_HELP = "The daemon's token, for Grafana to keep. Needed only under `token_guards: everything`."
 _NO_HISTORY = (
     "History: none. Graphs will show each metric when it was scraped, which is late by the delay of its labels. "
@@ -33,9 +39,10 @@ _NO_HISTORY = (
 
 @grafana.command()
 def push(
-    url: Annotated[str, typer.Option("--url", metavar="URL", help="Grafana's root. May hold USER:PASSWORD@.")],
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="Grafana's URL. May include USER:PASSWORD@.")],
     token: Annotated[
-        str | None, typer.Option("--token", envvar="GRAFANA_TOKEN", metavar="TOKEN", help="An Editor's token.")
+        str | None,
+        typer.Option("--token", envvar="GRAFANA_TOKEN", metavar="TOKEN", help="A Grafana token with the Editor role."),
     ] = None,
     folder: Annotated[str | None, typer.Option(metavar="NAME", help=_FOLDER_HELP)] = None,
     datasource: Annotated[str | None, typer.Option(metavar="NAME", help=_DATASOURCE_HELP)] = None,
@@ -46,7 +53,7 @@ def push(
     ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="A private CA's certificate, in PEM.")] = None,
     timeout: Annotated[str, typer.Option(metavar="LENGTH", help="How long to wait for each answer.")] = "30s",
 ) -> None:
-    """Install the dashboards, or bring them up to date. Changes made to them in Grafana are replaced."""
+    """Install or update the dashboards. Changes made to them in Grafana are replaced."""
     settings = _settings(url=url, token=token, ca_file=ca_file)
     try:
         seconds = period(timeout) / SECOND

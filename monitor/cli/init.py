@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from monitor.cli.options import LOCATIONS, Outcomes
-from monitor.cli.printing import plural, warn
+from monitor.cli.printing import warn
 from monitor.core.errors import UserError
+from monitor.export.format import plural
 from monitor.ingest.batch import Document, Kind, Records, Unreadable
 from monitor.ingest.files.listing import Listing, list_files
 from monitor.onboarding import samples
@@ -21,7 +22,7 @@ def init(
     file: Annotated[str, typer.Argument(metavar="FILE", help=f"Sample predictions: {LOCATIONS}.")],
     outcomes: Outcomes = None,
 ) -> None:
-    """Print a commented configuration that suits some sample events."""
+    """Draft a configuration from sample events, and print it with comments."""
     listing = list_files([file], outcomes or [])
     warn(*listing.notes, *listing.unreadable)
     read = read_meeting_samples(listing.files, samples.ANY)

@@ -1,13 +1,13 @@
 """Implements `plan`, which checks its options and asks `monitor.experiments.plan` for an experiment's sample size."""
 
-import json
 import math
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from monitor.cli.printing import say
+from monitor.cli.options import Json
+from monitor.cli.printing import print_json, say
 from monitor.core.errors import UserError
 from monitor.experiments import plan as planning
 from monitor.stats.sequential import POWER
@@ -23,16 +23,20 @@ def plan(
     auc: Annotated[Number, typer.Option(help="The control's AUC.")] = None,
     positives: Annotated[Number, typer.Option(help="For AUC: the share of labels that are positive.")] = None,
     split: Annotated[str, typer.Option(metavar="A,B,...", help="The arms' shares, the control's first.")] = "50,50",
-    metrics: Annotated[int, typer.Option(min=1, max=1000, help="How many are tested, guardrails included.")] = 1,
+    metrics: Annotated[int, typer.Option(min=1, max=1000, help="The number of metrics, with guardrails.")] = 1,
     per_day: Annotated[Number, typer.Option(help="Cases a day, in all arms together.")] = None,
-    alpha: Annotated[float, typer.Option(min=1e-9, max=0.5)] = 0.05,
-    power: Annotated[float, typer.Option(min=0.5, max=0.9999)] = POWER,
-    design_effect: Annotated[float, typer.Option(min=1, max=1e9, help="Where units repeat: an earlier test's.")] = 1,
-    correlation: Annotated[float, typer.Option(help="That of the metric with its covariate, if it has one.")] = 0,
-    tuned: Annotated[bool, typer.Option("--as-min-effect", help="The effect will be set as `min_effect`.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    alpha: Annotated[float, typer.Option(min=1e-9, max=0.5, help="The significance level.")] = 0.05,
+    power: Annotated[float, typer.Option(min=0.5, max=0.9999, help="The chance of detecting the effect.")] = POWER,
+    design_effect: Annotated[
+        float, typer.Option(min=1, max=1e9, help="If users repeat: the design effect of an earlier test.")
+    ] = 1,
+    correlation: Annotated[float, typer.Option(help="The metric's correlation with its covariate, if any.")] = 0,
+    tuned: Annotated[
+        bool, typer.Option("--as-min-effect", help="Plan for an experiment whose `min_effect` is this effect.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
-    """Work out the cases and days that an experiment needs to detect an effect."""
+    """Calculate how many cases and days an experiment needs to detect an effect."""
     if [rate, sd, auc].count(None) != 2:
         raise UserError("Describe the control with one of: --rate; --sd, and perhaps --mean; --auc and --positives.")
     size, shares = (
@@ -58,8 +62,7 @@ def plan(
     days = {kind: count / daily for kind, count in cases.items()} if daily else None
     weeks = math.ceil(days["sequential"] / 7) if days else None
     if as_json:
-        document = {"effect": size, "comparisons": comparisons, "cases": cases, "days": days, "weeks": weeks}
-        print(json.dumps(document, indent=2))
+        print_json({"effect": size, "comparisons": comparisons, "cases": cases, "days": days, "weeks": weeks})
         return
 
     def amount(kind: str) -> str:
@@ -74,7 +77,7 @@ def plan(
     )
     if weeks:
         unit = "weeks" if weeks > 1 else "week"
-        say(f"Allow {weeks} {unit} and the labels' delay. Whole weeks give each weekday its share.")
+        say(f"Allow {weeks} {unit} and the labels' delay. Run whole weeks, so that all weekdays count equally.")
 
 
 def _parse_number(option: str, text: str) -> float:

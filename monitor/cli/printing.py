@@ -3,12 +3,14 @@
 Text from users' files and events is printed literally: it is never read as markup, and control characters are escaped.
 """
 
+import json
 import logging
+import re
 import traceback
 from collections import Counter
 from typing import TYPE_CHECKING, Self
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from monitor.export.format import literal
@@ -20,11 +22,21 @@ WIDTH_WHEN_REDIRECTED = 120
 MAX_WARNINGS_PER_REASON = 5
 
 
-def terminal() -> Console:
-    """Returns a console on standard output, for tables."""
+def show(*parts: RenderableType, max_width: int | None = None) -> None:
+    """Prints tables and wrapped text on standard output. Redirected output has no spaces at the ends of its lines."""
     console = Console(highlight=False)
-    console.width = console.width if console.is_terminal else WIDTH_WHEN_REDIRECTED
-    return console
+    width = console.width if console.is_terminal else WIDTH_WHEN_REDIRECTED
+    console.width = min(width, max_width or width)
+    if console.is_terminal:
+        console.print(Group(*parts), crop=False)
+        return
+    with console.capture() as captured:
+        console.print(Group(*parts), crop=False)
+    console.out(re.sub(" +$", "", captured.get(), flags=re.MULTILINE), end="")
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def say(*lines: str, stderr: bool = False, style: str = "") -> None:
@@ -37,11 +49,6 @@ def say(*lines: str, stderr: bool = False, style: str = "") -> None:
 def warn(*lines: str) -> None:
     """Prints each line in yellow on standard error."""
     say(*lines, stderr=True, style="yellow")
-
-
-def plural(count: int, noun: str) -> str:
-    """Returns "0 rows", "1 row" or "1,200 rows"."""
-    return f"{count:,} {noun}s" if count != 1 else f"{count:,} {noun}"
 
 
 def escape_log_record(record: logging.LogRecord) -> bool:

@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from monitor.cli import printing
-from monitor.cli.options import LOCATIONS, Brief, Config, Html, Json, Outcomes
+from monitor.cli.options import LOCATIONS, Brief, Config, Full, Html, Json, OnlyModel, Outcomes
 from monitor.cli.printing import ProgressDisplay
-from monitor.cli.report import check_writable, print_report, write_page
+from monitor.cli.report import Output, check_writable, write_page
 from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
-from monitor.export.terminal.incidents import render_incidents
+from monitor.export.terminal.context import Context
 from monitor.ingest.files.listing import Listing, list_files
 from monitor.report.incidents import IncidentSummary
 from monitor.report.schema import Report
@@ -25,15 +25,25 @@ def replay(
     config: Config,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help=f"Predictions: {LOCATIONS}.")],
     outcomes: Outcomes = None,
-    as_json: Json = False,
+    model: OnlyModel = None,
+    full: Full = False,
     brief: Brief = False,
+    as_json: Json = False,
     html: Html = None,
     fail_on_alert: Annotated[
-        bool, typer.Option("--fail-on-alert", help="Exit with 1 if any alert fired, and with 2 if no drop could have.")
+        bool,
+        typer.Option(
+            "--fail-on-alert", help="Exit with 1 if any alert fired, or else with 2 if a model could not be checked."
+        ),
     ] = False,
 ) -> None:
-    """Run the engine over files, on their own time. The daemon's state is left alone."""
+    """Evaluate files of past events, and print the incidents that the daemon would have raised.
+
+    The events' timestamps serve as the clock. No notification is sent, and the daemon's state is not touched.
+    """
     settings, listing = load(config), list_files(files, outcomes or [])
+    output = Output(as_json, full, brief, model)
+    output.check(settings.models)
     printing.warn(*listing.notes)
     pages: list[str] = []
     unjudged: list[str] = []
@@ -52,13 +62,7 @@ def replay(
     report = replay_with_progress(settings, listing, draw if html else None, unjudged.append, summaries.append)
     if html:
         write_page(html, pages[0])
-    if not as_json:
-        printing.terminal().print(render_incidents(summaries[0], unjudged), "")
-    print_report(report, as_json, brief)
-    if not as_json and summaries[0].incidents:
-        # The report is long, so the count is repeated where a terminal leaves it in sight.
-        printing.say("")
-        printing.say(summaries[0].headline)
+    output.print(report, Context(summaries[0], unjudged))
     if fail_on_alert and report["alerts"]:
         printing.warn(*unjudged)
         raise typer.Exit(1)

@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 
 DEMO_GREETING = """
 Open http://{address}, or run `model-monitor report --url {address}`. Ctrl-C stops the demo.
-Four models are serving, and their labels come up to 10 seconds late. What to watch for:
-  in about 20 s   payments from Brazil lose the feature `amount`, and the fraud model's drift shows it
-  in about 40 s   the labels confirm a drop, and the alert names where to look
-  in about 70 s   v2 of the recommender `picks` wins its A/B test
+Five models are serving. Their labels take seconds, where real ones take days. What to watch for:
+  now             `loans` has slow labels and a nowcast, and `delivery` forecasts quantiles
+  in about 20 s   payments from Brazil lose the feature `amount`, and `fraud` gets a warning
+  in about 40 s   the labels confirm a drop. The incident names the slice, and leads to its worst rows
+  in about 70 s   v2 of the recommender `picks` wins its A/B test, in which a covariate adjusts revenue
   in about 4 min  the feature is back, and the alerts have ended. It breaks again every 9 minutes
 """
 
@@ -94,13 +95,15 @@ def _catch_signals(*numbers: int) -> int:
 
 
 def run(config: Config) -> None:
-    """Run the daemon. SIGTERM commits and exits; SIGHUP reloads the configuration."""
+    """Run the daemon. SIGTERM saves its state and stops it. SIGHUP reloads the configuration."""
     serve(lambda: read_configuration(config))
 
 
 def demo(
-    listen: Annotated[str, typer.Option(metavar="ADDR", help="Where to serve.")] = str(DEFAULT_ADDRESS),
-    state: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the state there, for a restart.")] = None,
+    listen: Annotated[str, typer.Option(metavar="ADDR", help="The host:port to listen on.")] = str(DEFAULT_ADDRESS),
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the state in this folder, so that it survives a restart.")
+    ] = None,
 ) -> None:
     """Run the daemon on simulated traffic, with no other service."""
     try:

@@ -26,7 +26,7 @@ def send(
     outcomes: Outcomes = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
-    follows: Annotated[bool, typer.Option("--follow", help="Go on with new files and lines until stopped.")] = False,
+    follows: Annotated[bool, typer.Option("--follow", help="Keep sending new files and lines until stopped.")] = False,
     progress: Annotated[
         Path | None,
         typer.Option(
@@ -34,7 +34,7 @@ def send(
         ),
     ] = None,
     interval: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.01, max=86_400, help="How often --follow looks.")
+        float, typer.Option(metavar="SECONDS", min=0.01, max=86_400, help="How often --follow checks for new data.")
     ] = 10,
 ) -> None:
     """Send files to a running daemon. Sending them again counts nothing twice."""

@@ -22,21 +22,27 @@ SEND_EVERY_SECONDS = 0.5
 
 
 def simulate(
-    kafka: Annotated[str | None, typer.Option(metavar="SERVERS", help="Send to these brokers.")] = None,
-    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="Send to the daemon there.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write files and a configuration there.")] = None,
-    rate: Annotated[float, typer.Option(min=0.01, max=5000, help="Each model's predictions a second.")] = DEFAULT_RATE,
+    kafka: Annotated[str | None, typer.Option(metavar="SERVERS", help="Send to these Kafka brokers.")] = None,
+    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="Send to the daemon at this URL.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write events and a configuration to this folder.")
+    ] = None,
+    rate: Annotated[
+        float, typer.Option(min=0.01, max=5000, help="Predictions a second for the busiest models.")
+    ] = DEFAULT_RATE,
     duration: Annotated[
         int | None,
-        typer.Option(parser=period, metavar="LENGTH", help="Such as 10m. Default: until stopped, or 9m of files."),
+        typer.Option(
+            parser=period, metavar="LENGTH", help="How long, such as 10m. Default: until stopped, or 9m with --out."
+        ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="For the same traffic each time.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="A random seed, for repeatable traffic.")] = None,
     token: Token = None,
     login: Annotated[
-        Path | None, typer.Option(metavar="CONFIG", help="With --kafka, log in as this configuration does.")
+        Path | None, typer.Option(metavar="CONFIG", help="With --kafka, use this configuration's Kafka login.")
     ] = None,
 ) -> None:
-    """Send or write the demo's traffic."""
+    """Send the demo's traffic to Kafka or to a daemon, or write it to files."""
     if sum(target is not None for target in (kafka, url, out)) != 1:
         raise UserError("Give exactly one of --kafka, --url and --out.")
     login_settings = load(login).kafka if login else None

@@ -15,20 +15,23 @@ from monitor.store.database import back_up
 
 
 def backup(
-    config: Config, destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder to make.")]
+    config: Config, destination: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to create.")]
 ) -> None:
-    """Copy the daemon's state as of one commit, while it runs or not. The copy can serve as `state`."""
+    """Make a consistent copy of the daemon's state, even while it runs. To restore, point `state` at the copy."""
     state = own_settings(read_configuration(config)).state
     if not isinstance(state, Path):
-        raise UserError("This state is in PostgreSQL. Back it up with pg_dump, which also gives it as of one commit.")
+        raise UserError("This state is in PostgreSQL. Back it up with pg_dump, which also makes a consistent copy.")
     say(f"Backed up {state} to {destination}, and verified the copy ({decimal(back_up(state, destination))}).")
 
 
 def move(
-    old: Annotated[Path, typer.Argument(metavar="OLD_CONFIG", help="Of a single daemon, which must be stopped.")],
+    old: Annotated[Path, typer.Argument(metavar="OLD_CONFIG", help="The old daemon's configuration. Stop it first.")],
     new: Annotated[
-        Path, typer.Argument(metavar="NEW_CONFIG", help="Its `state` must be empty. It may be a cluster's.")
+        Path,
+        typer.Argument(
+            metavar="NEW_CONFIG", help="The new daemon's or cluster's configuration. Its `state` must be empty."
+        ),
     ],
 ) -> None:
-    """Carry a daemon's whole state over to PostgreSQL, or to a cluster."""
+    """Copy a single daemon's whole state to PostgreSQL, for another daemon or for a cluster."""
     say(f"The state is now also in {move_state(load(old), load(new))}. Start {new}; it goes on where {old} stopped.")

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 UNDEFINED = "-"
 MAX_LISTED = 3
-PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
+PROVISIONAL = "* Provisional: some labels are still to come."
 NOWCAST = "A nowcast is what the metric will be once all labels have come. Some metrics have only a range."
 ADJUSTED = "Adjusted: each label is weighted, since some scores get fewer labels than others."
 UNDEFINED_RATIO = "A ratio is undefined where either group has too few cases, or lacks the labels that the rate needs."
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
+LEVEL_COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
+"""The colours of the advice on an experiment."""
 THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
 """What each of the report's `best_thresholds` is best at, in words."""
 _NO_TEST: Any = {
@@ -35,6 +37,11 @@ _NO_TEST: Any = {
 def literal(text: str, style: str = "") -> Text:
     """Wraps a user's text so that neither Rich's markup nor a terminal's control codes in it take effect."""
     return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
+
+
+def plural(count: int, noun: str) -> str:
+    """Returns "0 rows", "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}s" if count != 1 else f"{count:,} {noun}"
 
 
 def thousands(amount: float) -> str:
@@ -75,12 +82,12 @@ def interval(figure: Figure | NowcastFigure | Comparison | Rate) -> str:
     return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
 
 
-def undefined_sentences(summaries: Iterable[Summary]) -> list[str]:
-    """Returns a sentence for each reason why some metrics of these summaries cannot be known."""
+def undefined_sentences(summaries: Iterable[Summary], metrics: Sequence[str] = ()) -> list[str]:
+    """Returns a sentence for each reason why some of `metrics`, by default all, are undefined in these summaries."""
     by_reason: dict[str, dict[str, None]] = {}
     for summary in summaries:
         for name, figure in summary["metrics"].items():
-            if "reason" in figure:
+            if "reason" in figure and (not metrics or name in metrics):
                 by_reason.setdefault(figure["reason"], {})[name] = None
     return [f"Undefined, since {reason}: {', '.join(names)}." for reason, names in by_reason.items()]
 

@@ -6,7 +6,8 @@ Each function reads only the report, which may be that of an earlier release's d
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from monitor.export.format import duration_in_words, listed, number, percent
+from monitor.core.times import SECOND, about
+from monitor.export.format import duration_in_words, listed, number, percent, plural
 from monitor.report.schema import BaselineReport, ModelReport, Summary
 
 BASELINE_USES = {"inputs": "drift", "outcomes": "metric drops"}
@@ -64,6 +65,28 @@ def version_wait_sentence(model: ModelReport, version: str) -> str | None:
     if not seconds or model["mature_after_seconds"] is None:
         return None
     return f"Version {version} needs about {duration_in_words(seconds, 'more ')} until its first labels are complete."
+
+
+def maturity_sentence(model: ModelReport) -> str:
+    """Says up to when a model's labels are complete, and how long they take. It is empty while that is not known."""
+    if not model["mature_until"]:
+        return ""
+    seconds = model["mature_after_seconds"]
+    delay = f" They take up to {about(round(seconds * SECOND))}." if seconds else ""
+    return f"Labels are complete up to {model['mature_until']}.{delay}"
+
+
+def unjoined_sentence(model: ModelReport) -> str | None:
+    """Counts the outcomes that are in no metric because they have met no prediction, or returns None if all have."""
+    waiting, unmatched = model["waiting_outcomes"], model["unmatched_outcomes"]
+    counts = []
+    if waiting:
+        counts.append(
+            f"{waiting:,} outcomes wait for their prediction" if waiting > 1 else "1 outcome waits for its prediction"
+        )
+    if unmatched:
+        counts.append(f"{plural(unmatched, 'outcome')} expired without a prediction")
+    return f"{', and '.join(counts)}. Such outcomes are in no metric." if counts else None
 
 
 def baseline_facts(model: ModelReport) -> Iterator[str]:

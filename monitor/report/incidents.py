@@ -8,7 +8,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import SEVERITY_ORDER, Incident, incidents_of
 from monitor.alerting.notification_log import NotificationRecord
 from monitor.config.limits import AlertSeverity
@@ -25,14 +24,6 @@ class NotifiedIncident(NamedTuple):
     notifications: list[NotificationRecord]  # oldest first
 
     @property
-    def leading_alert(self) -> Alert:
-        """The longest-lasting alert of the most important kind. The first to fire may have lasted only minutes."""
-        first, *_ = ranked = self.incident.ranked_alerts
-        kind = first.severity, first.key.name, bool(first.key.segment)
-        peers = [alert for alert in ranked if (alert.severity, alert.key.name, bool(alert.key.segment)) == kind]
-        return max(peers, key=lambda alert: (MAX_TIME if alert.ended is None else alert.ended) - alert.started)
-
-    @property
     def severity(self) -> AlertSeverity:
         """The highest severity that was sent while it fired. An alert that came and went in one check sends none."""
         return min(
@@ -43,7 +34,6 @@ class NotifiedIncident(NamedTuple):
 @dataclass(frozen=True)
 class IncidentSummary:
     incidents: list[NotifiedIncident]  # oldest first
-    unnotified: int  # how many more incidents began and ended within one check
     span: int  # from the first prediction of any model to the last, or 0 without timestamps
 
     @property
@@ -78,4 +68,4 @@ def summarize_incidents(engine: Engine) -> IncidentSummary:
     activities = [model.aggregator.activity for model in engine.models.values()]
     first = min((activity.first for activity in activities), default=MAX_TIME)
     last = max((activity.last for activity in activities), default=MIN_TIME)
-    return IncidentSummary(notified, unnotified=len(incidents) - len(notified), span=max(last - first, 0))
+    return IncidentSummary(notified, span=max(last - first, 0))

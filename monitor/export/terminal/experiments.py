@@ -7,10 +7,19 @@ from rich.console import Group, RenderableType
 from monitor.core.times import SECOND, about
 from monitor.experiments.results import Comparison, Result
 from monitor.export.advice import shipping_advice
-from monitor.export.format import UNDEFINED, day_label, displayable, interval, listed, literal, number, table
+from monitor.export.format import (
+    LEVEL_COLOURS,
+    UNDEFINED,
+    day_label,
+    displayable,
+    interval,
+    listed,
+    literal,
+    number,
+    table,
+)
 
 MAX_DAYS = 14
-_COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
 
 
 def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableType]:
@@ -20,7 +29,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
     kind = "shadow deployment" if result["paired"] else "experiment"
     yield Group(
         literal(f"{name} ({kind} on {result['model']})", "bold underline"),
-        literal(advice.sentence, f"bold {_COLOURS.get(advice.level, '')}"),
+        literal(advice.sentence, f"bold {LEVEL_COLOURS.get(advice.level, '')}"),
         literal(f"{advice.label.partition(':')[0]}. {result['summary']}"),
         *map(literal, experiment_facts(result)),
     )
@@ -30,7 +39,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
     if result["arms"] and result["verdict"] != "invalid":
         level = f"{100 * (1 - result['alpha']):.10g}%"
         yield Group(
-            literal(f"p and the {level} intervals hold at any time, for all comparisons together.", "dim"),
+            literal(f"p and the {level} intervals are valid whenever you look, for all comparisons together.", "dim"),
             literal("† The classical test, uncorrected. It is valid only once, at an end planned ahead.", "dim"),
         )
     if result["consensus"]:

@@ -11,9 +11,10 @@ from monitor.experiments.results import Result
 from monitor.export.advice import shipping_advice
 from monitor.export.format import LEVEL_COLOURS, displayable, literal, plural
 from monitor.export.sentences import rejected_sentence, unjoined_sentence
-from monitor.export.terminal import main_figures
 from monitor.export.terminal.context import Context
+from monitor.export.terminal.fleet import fleet
 from monitor.export.terminal.incidents import in_brief, reported_incidents
+from monitor.export.terminal.main_figures import of_model
 from monitor.report.schema import EventCounts, Report
 
 WIDTH = 100
@@ -24,13 +25,12 @@ MAX_WARNINGS = 6
 
 def overview(report: Report, context: Context) -> Group:
     incidents = reported_incidents(report, is_replay=context.replay is not None)
-    is_fleet = len(report["models"]) > MAX_MODELS_WITH_TABLES
-    models = [main_figures.fleet(report, incidents, context)]
-    if not is_fleet:
-        models = [main_figures.of_model(report, name) for name in report["models"]]
-    hint = "For every metric, segment and alert, add --full."
-    if is_fleet:
-        hint = "For one model's figures, add --model NAME. For every metric, segment and alert, add --full."
+    if len(report["models"]) > MAX_MODELS_WITH_TABLES:
+        models = [fleet(report, incidents, context)]
+        hint = "For one model's figures, add --model NAME. For everything, add --full."
+    else:
+        models = [of_model(report, name) for name in report["models"]]
+        hint = "For every metric, segment and alert, add --full."
     return paragraphs(
         no_predictions_warning(report),
         in_brief(incidents, context),

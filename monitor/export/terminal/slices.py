@@ -62,7 +62,7 @@ def _notes(answer: Slice) -> Iterator[str]:
         remedy = f"For mature figures, end the period at {until}." if until else "Nothing is mature yet."
         yield f"Provisional: some labels are still to come. {remedy}"
     else:
-        yield "Mature: the labels have come."
+        yield "Mature: all labels have arrived."
     if answer["sampled"]:
         yield "The rows are a sample of the traffic. The metrics are weighted for that, and the counts are of rows."
     if any(summary.get("adjusted") for summary in summaries):

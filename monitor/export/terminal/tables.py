@@ -4,7 +4,8 @@ A function that yields gives nothing if the report has no data for its table. A 
 rows, and most tables then say how many more `--json` has.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
@@ -27,12 +28,14 @@ from monitor.export.format import (
     threshold_label,
     undefined_sentences,
 )
+from monitor.export.sentences import bias_sentence
 from monitor.report.schema import (
     Bin,
     CalibrationBin,
     ClassFigures,
     DriftReport,
     Gap,
+    ModelReport,
     OfflineComparison,
     Ratio,
     Summary,
@@ -49,6 +52,7 @@ MAX_MATRIX_CLASSES = 10
 """With more classes, the commonest mistakes are shown in place of the confusion matrix."""
 MAX_MISTAKES = 8
 MAX_BAR_LENGTH = 20
+ADJUSTED_NOTE = f"‡ {ADJUSTED}"
 
 
 class Column(NamedTuple):
@@ -64,12 +68,39 @@ class Column(NamedTuple):
         return f"{title}‡" if self.summary.get("adjusted") else title
 
 
+def overall_column(version: VersionReport) -> Column:
+    """Returns a version's figures over all time. While labels are arriving, the mature part replaces the total."""
+    total, mature = version["total"], version["mature"]
+    if not version["provisional"] or (mature and mature["predictions"] >= total["predictions"]):
+        return Column("total", total, False)
+    return Column("mature", mature, False) if mature else Column("total", total, True)
+
+
+def footnotes(columns: Sequence[Column], metrics: Sequence[str] = ()) -> list[str]:
+    """Explains the marks in the columns' headings, and says why some of `metrics`, by default all, are undefined."""
+    notes = [PROVISIONAL] if any(column.is_provisional for column in columns) else []
+    if any(column.summary.get("adjusted") for column in columns):
+        notes.append(ADJUSTED_NOTE)
+    return notes + undefined_sentences((column.summary for column in columns), metrics)
+
+
+def bias_sentences(model: ModelReport, columns: Sequence[Column]) -> Iterator[str]:
+    """Says whether a regression runs high or low over all mature time, and in the shortest window that shows either."""
+    overall, *others = columns
+    if not overall.is_provisional and (sentence := bias_sentence(model, overall.summary, "overall")):
+        yield sentence
+    windows = (column for column in others if not column.is_provisional)
+    recent = (column for column in windows if column.summary["labelled"] < overall.summary["labelled"])
+    sentences = (bias_sentence(model, column.summary, f"in the mature {column.title}") for column in recent)
+    yield from islice(filter(None, sentences), 1)
+
+
 def starred(title: str, is_provisional: bool) -> str:
     return f"{title}*" if is_provisional else title
 
 
 def _with_provisional_note(content: RenderableType, is_provisional: bool) -> RenderableType:
-    return Group(content, PROVISIONAL) if is_provisional else content
+    return Group(content, literal(PROVISIONAL, "dim")) if is_provisional else content
 
 
 def _with_hidden_count(content: Table, total_rows: int, description: str) -> RenderableType:
@@ -90,12 +121,7 @@ def metrics(version: str, columns: list[Column]) -> RenderableType:
         rows.append([name, number(figure["value"]), interval(figure), dummy, *values])
     first_title, *titles = (column.heading for column in columns)
     headings = [first_title, "95% interval", "trivial" if first.get("trivial") else "", *titles]
-    is_provisional = any(column.is_provisional for column in columns)
-    notes = undefined_sentences(column.summary for column in columns)
-    if any(column.summary.get("adjusted") for column in columns):
-        notes.insert(0, f"‡ {ADJUSTED}")
-    content = _with_provisional_note(table(f"version {version}", headings, rows), is_provisional)
-    return Group(content, *(literal(note, "dim") for note in notes))
+    return Group(table(f"version {version}", headings, rows), *(literal(note, "dim") for note in footnotes(columns)))
 
 
 def nowcasts(version: VersionReport) -> Iterator[RenderableType]:
@@ -136,7 +162,9 @@ def drift(version: VersionReport) -> Iterator[RenderableType]:
     if compared:
         headings = ["window", "distance", "limit", "PSI", "missing", "unseen", ""]
         rows = (_drift_row(name, report) for name, report in compared[:MAX_ROWS])
-        yield _with_hidden_count(table("drift", headings, rows), len(compared), "further from their limits")
+        yield _with_hidden_count(
+            table("drift", headings, rows), len(compared), "more, which are further from their limits"
+        )
 
 
 def _drift_row(name: str, report: DriftReport) -> list[str]:
@@ -163,7 +191,7 @@ def segments(title: str, summaries: dict[str, Summary], metric_names: list[str])
         [value, f"{summary['labelled']:,}", *(number(summary["metrics"][name]["value"]) for name in metric_names)]
         for value, summary in largest_first[:MAX_ROWS]
     ]
-    return _with_hidden_count(table(title, ["labelled", *metric_names], rows), len(summaries), "smaller ones")
+    return _with_hidden_count(table(title, ["labelled", *metric_names], rows), len(summaries), "smaller segments")
 
 
 def fairness(version: VersionReport, field: str, reference: str) -> RenderableType:

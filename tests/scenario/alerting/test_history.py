@@ -182,17 +182,16 @@ def replay_days(folder, days, *options, timed=True):
 def test_the_command_and_the_page_lead_with_the_incidents(tmp_path):
     days = [GOOD] * 61
     days[10], days[20:22], days[60] = POOR, (POOR, BROKEN), POOR
-    text = replay_days(tmp_path, days, "--html", "page.html")
+    text = replay_days(tmp_path, days, "--full", "--html", "page.html")
     count = "3 incidents in 60 days, 1 critical: 1.5 a month, 0.5 critical."
     lead = text[: text.index("m (binary)")]
     assert lead.startswith(count)
-    assert text.endswith(f" {count}")
     expected = [
-        "sent 6 notifications",
+        "6 notifications would have been sent",
         "Warning on m, 2026-01-12T00:00:00Z to 2026-01-13T00:00:00Z",
-        "MetricThreshold: recall is 0.5,",
+        "MetricThreshold on m default, 2026-01-12T00:00:00Z to 2026-01-13T00:00:00Z recall is 0.5,",
         "Critical on m, 2026-01-22T00:00:00Z to 2026-01-24T00:00:00Z",
-        "MetricThreshold and 1 more: recall is 0,",
+        "recall is 0,",
         "Sent 2026-01-22T00:00:00Z: firing (warning) Sent 2026-01-23T00:00:00Z: now critical",
         "Sent 2026-01-24T00:00:00Z: resolved",
         "still firing at the end",
@@ -200,6 +199,12 @@ def test_the_command_and_the_page_lead_with_the_incidents(tmp_path):
     positions = [lead.index(part) for part in expected]
     assert positions == sorted(positions)
     assert count in (tmp_path / "page.html").read_text()
+
+    # The overview starts with the most important incident, and gives the least important one line.
+    overview = replay_days(tmp_path, days)
+    expected = [count, "Critical on m", "recall is 0,", "still firing at the end", "2026-01-13T00:00:00Z: MetricThr"]
+    positions = [overview.index(part) for part in expected]
+    assert positions == sorted(positions)
 
 
 def test_a_short_replay_gets_no_rate_and_one_that_could_not_alert_says_so(tmp_path):

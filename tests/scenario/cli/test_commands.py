@@ -70,6 +70,8 @@ def test_an_alert_fails_a_replay_only_on_request(run, flag, status):
         ("replay monitor.yml scores.csv --outcomes absent.csv", "Cannot read absent.csv: no such file"),
         ("replay monitor.yml bad.csv --fail-on-alert", "every row was rejected"),
         ("replay monitor.yml empty.csv --json", "the files hold no rows"),
+        ("replay monitor.yml scores.csv --model other", "there is no model 'other'. The models are m."),
+        ("replay monitor.yml scores.csv --model m --json", "--model applies only to text"),
         ("check wrong.yml", "has 2 errors"),
         ("run wrong.yml", "models.m.tusk: unknown key; did you mean task?"),
         ("demo --listen nowhere", "write host:port"),
@@ -120,15 +122,25 @@ def test_simulated_files_replay_to_their_own_metrics_one_incident_and_a_winner(r
         ("country", "BR"),
     }
     assert report["experiments"]["picks-v2"]["winner"] == "v2"
+    assert report["experiments"]["picks-v2"]["arms"]["v2"]["revenue"]["variance_saved"] > 0.1
+    coverage = report["models"]["delivery"]["versions"]["v1"]["total"]["metrics"]["interval_coverage"]
+    assert coverage["value"] == pytest.approx(0.8, abs=0.03)
 
 
 def test_the_demo_has_history_at_once_and_goes_on_after_a_restart(run, start_daemon, tmp_path):
     demo = start_daemon({}, ["demo", "--state", tmp_path / "state"])
     report = json.loads(run(f"report --url {demo.url} --json").stdout)
-    assert [model["task"] for model in report["models"].values()] == ["binary", "regression", "multiclass", "ranking"]
+    assert [model["task"] for model in report["models"].values()] == [
+        "binary",
+        "regression",
+        "multiclass",
+        "ranking",
+        "binary",
+    ]
     for model in report["models"].values():
         assert model["baseline"]["outcomes"]["state"] == "complete"
         assert model["versions"]["v1"]["windows"]["2m"]["labelled"] > 2000
+    assert report["models"]["loans"]["versions"]["v1"]["nowcast"]
     assert f"Open {demo.url}" in demo.log
 
     demo.process.stop()

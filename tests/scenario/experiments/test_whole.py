@@ -45,7 +45,7 @@ def test_cookie_cats(tmp_path):
 def test_a_file_without_times(tmp_path, random):
     served = conversions(random, 2000, {"a": 0.3, "[red]b": 0.5})
     (tmp_path / "rows.csv").write_text("version,sale\n" + "".join(f"{r['version']},{r['sale']}\n" for r in served))
-    done = command("replay", configured(tmp_path, {"values": ["sale"]}, **SALES), tmp_path / "rows.csv")
+    done = command("replay", configured(tmp_path, {"values": ["sale"]}, **SALES), tmp_path / "rows.csv", "--full")
     assert "Winner. [red]b wins." in done.stdout
     assert "valid only once" in done.stdout
 

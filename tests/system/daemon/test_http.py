@@ -72,7 +72,7 @@ def test_users_text_stays_text(start_daemon):
     page = daemon.get("/").text
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
-    printed = command("report", "--url", daemon.url).stdout
+    printed = command("report", "--full", "--url", daemon.url).stdout
     assert "[bold]" in printed
     assert "\x1b" not in printed
 

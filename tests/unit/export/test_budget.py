@@ -251,7 +251,7 @@ def test_the_command_prints_the_figures_and_takes_brief(tmp_path):
     (tmp_path / "monitor.yml").write_text("models: {m: {task: binary}}")
     (tmp_path / "rows.csv").write_text("score,label\n0.9,1\n0.6,0\n0.4,1\n0.1,0\n0.1,0\n")
     whole, brief = (
-        command("replay", "monitor.yml", "rows.csv", *flag, cwd=tmp_path).stdout for flag in ([], ["--brief"])
+        command("replay", "monitor.yml", "rows.csv", "--full", *flag, cwd=tmp_path).stdout for flag in ([], ["--brief"])
     )
     best = "Best F1: 0.8000 at a threshold of 0.4, with precision 0.6667 and recall 1.000."
     assert (best in whole, best in brief) == (True, False)
