@@ -104,7 +104,7 @@ def test_a_model_that_never_gets_labels_gets_drift_alerts(tmp_path):
         alerts = {alert["feature"] or alert["name"]: alert for alert in model.alerts()}
         assert alerts.keys() == {"x", "device", "PredictionDrift"}
         assert alerts["device"]["summary"].startswith("device has drifted: it is [bold]tv in 20.0% of cases, against")
-        assert "it is [bold]tv in" in printed(model.report())
+        assert "it is [bold]tv in" in " ".join(printed(model.report()).split())
         assert {name for name, each in model.version()["drift"].items() if each["drifted"]} == {"x", "device"}
         model.serve(90 * MINUTE, labelled=lambda _: False)
         assert model.notified == ["warning", "resolved"]

@@ -22,7 +22,7 @@ def test_the_demos_incident_comes_to_the_page_and_to_its_file(start_daemon, visi
         expect(incident).to_contain_text("FeatureBroken amount")
         expect(page.locator("h1")).to_contain_text("firing on fraud")
         expect(section(page, "legend")).to_contain_text("country = BR")
-        assert draw_all(page) == 11
+        assert draw_all(page) == 12
         page.get_by_role("navigation", name="Models").get_by_text("picks").click()
         page.get_by_role("navigation", name="Versions").get_by_text("v1").click()
         expect(page.locator(".panel:visible h2")).to_have_text("picks ranking · version v1")
