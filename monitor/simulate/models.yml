@@ -20,12 +20,14 @@ models:
     features: {distance_km: numeric}
     segments: [city]
     <<: *periods
+    check_every: 30s  # only fraud and picks have news to tell quickly
   tickets:
     task: multiclass
     classes: [billing, delivery, login, other]
     features: {words: numeric}
     segments: [channel]
     <<: *periods
+    check_every: 30s
   picks:
     task: ranking
     k: [3, 5]
@@ -37,6 +39,7 @@ models:
     task: binary
     features: {debt_ratio: numeric}
     <<: *periods
+    check_every: 30s
 experiments:
   picks-v2:
     model: picks
