@@ -59,8 +59,8 @@ def _operating_point(family: str) -> timeseries.Panel:
 def _confusion() -> table.Panel:
     return matrix_panel(
         "Confusion matrix",
-        "Labelled predictions in the window. Rows are the actual class and columns the predicted one, so the "
-        "diagonal is right and the rest are mistakes.",
+        "Labelled predictions in the window. Rows are the actual class, and columns the predicted class. The "
+        "diagonal has the right predictions, and all other cells are mistakes.",
         max_by("actual, predicted", "confusion", BASIS),
         rows="actual",
         columns="predicted",
@@ -78,7 +78,8 @@ def _curves() -> PanelLine:
     return [
         curve_panel(
             "ROC curve",
-            "Each point is a threshold. The nearer the top left corner, the better; the diagonal is chance.",
+            "Each point is a threshold. The closer the curve is to the top left corner, the better. The diagonal is "
+            "chance.",
             "point",
             on_curve("False positive rate"),
             on_curve("Recall"),
@@ -88,7 +89,8 @@ def _curves() -> PanelLine:
         ),
         curve_panel(
             "Precision-recall curve",
-            "Each point is a threshold: what finding more positives costs in precision. Top right is best.",
+            "Each point is a threshold. The curve shows how much precision you lose by finding more positives. Top "
+            "right is best.",
             "point",
             on_curve("Recall"),
             on_curve("Precision"),
@@ -98,8 +100,9 @@ def _curves() -> PanelLine:
         ),
         curve_panel(
             "Calibration curve",
-            "Each point is a tenth of the score's range. Below the diagonal the scores are too high, and above it too "
-            "low. A point with few cases strays by chance: its tooltip has the count.",
+            "Each point is a tenth of the score's range. Points below the diagonal mean that the scores are too "
+            "high, and points above it that they are too low. A point with few cases is noisy: its tooltip has the "
+            "count.",
             "start",
             per_score_bin("Mean score", "mean_score"),
             per_score_bin("Positive rate", "positive_rate"),
@@ -125,8 +128,8 @@ def _thresholds() -> table.Panel:
     ]
     return table_panel(
         "Thresholds",
-        "What the window would have given if every score at or above the threshold had counted as positive. A dash "
-        "is undefined, as is precision where nothing is positive.",
+        "The window's results at each threshold. A score at or above the threshold counts as positive. A dash means "
+        "undefined, such as precision when nothing is predicted positive.",
         {"threshold": "Threshold"},
         [*counts, *rates],
         empty=NO_SCORES,
@@ -142,7 +145,7 @@ def _scores() -> barchart.Panel:
         )
         for name, colour in {"negatives": MEASURED, "positives": EARLY}.items()
     ]
-    text = "Labelled predictions by score. The less the two classes overlap, the better a threshold can part them."
+    text = "Labelled predictions by score. The less the two classes overlap, the better a threshold can separate them."
     return bar_chart("Scores by class", text, "range", columns, order="bin", empty=NO_SCORES)
 
 
@@ -154,7 +157,7 @@ def _classes() -> table.Panel:
     ]
     return table_panel(
         "Classes",
-        "Each class against the rest, with the lowest F1 first. Labelled is how often it was the true class.",
+        "Each class against all others, with the lowest F1 first. Labelled is the number of labels of that class.",
         {"class": "Class"},
         [Column("Labelled", max_by("class", "class_labelled", BASIS), COUNT), *rates],
         order=["F1", "Class"],

@@ -20,7 +20,7 @@ from dashboards.promql import MODEL, VERSION, max_by, selected, series
 from dashboards.tables import PERCENT, Column, as_coloured_number, bar_chart, table_panel
 
 FEATURES = f'{VERSION}, of="feature"'
-NO_BASELINE = "Nothing to compare yet: the baseline is being learned, or there is too little traffic"
+NO_BASELINE = "Nothing to compare yet: the baseline is still being learned, or there is too little traffic"
 NO_FEATURES = "The model lists no `features`, or has no traffic"
 MAX_LINES = 10
 
@@ -32,7 +32,7 @@ def drift() -> Dashboard:
     all_features = max_by("feature", "drift_missing_rate", FEATURES)
     order = f"sort_desc({_distance_over_limit('feature', FEATURES)} or 0 * {all_features})"
     features = variables.query_variable("feature", "Feature", order).description(
-        "The furthest past its limit is first."
+        "The feature with the most drift is listed first."
     )
     selectors = [variables.models(), variables.versions(), variables.windows(), features]
     distributions = [
@@ -59,7 +59,7 @@ def _distance_over_limit(labels: str, matchers: str) -> str:
 
 def _summary() -> PanelLine:
     def of_output(title: str, subject: str, meaning: str) -> stat.Panel:
-        text = f"Their distance from the baseline over its limit: past 1, they have drifted. {meaning}"
+        text = f"The distance from the baseline, divided by the drift limit. A value above 1 means drift. {meaning}"
         expr = _distance_over_limit("", f'{VERSION}, of="{subject}"')
         return stat_panel(
             title, text, expr, colours=_AGAINST_LIMIT, empty="No baseline yet, or a ranking model"
@@ -70,16 +70,17 @@ def _summary() -> PanelLine:
         status.firing(),
         stat_panel(
             "Drifted features",
-            "How many features are past their limit now. Drift is a warning: the model may still do well.",
+            "The number of features that are above their drift limit now. Drift alone does not mean that the model "
+            "is worse.",
             f"sum({_distance_over_limit('feature', FEATURES)} > bool 1)",
             colours={0: GOOD, 1: WARNING},
             empty="No baseline yet, or no features",
         ),
-        of_output("Predictions", "prediction", "It shows before any label has come."),
-        of_output("Labels", "label", "It means that the world has changed, or the labelling."),
+        of_output("Prediction drift", "prediction", "Prediction drift shows before any labels arrive."),
+        of_output("Label drift", "label", "Label drift means that the real outcomes or the labelling have changed."),
         stat_panel(
             "Baseline learned",
-            "How much of the inputs' baseline is learned. Drift is judged from a seventh onward.",
+            "The share of the input baseline that has been learned. Drift checks start at about 14%.",
             "min(" + series("baseline_progress", MODEL, 'of="inputs"') + ")",
             unit="percentunit",
             colours={0: MEASURED, 1: GOOD},
@@ -92,25 +93,27 @@ def _ranked() -> table.Panel:
     labels = "of, feature"
     ratio = _distance_over_limit(labels, VERSION)
     others = {"distance": "Distance", "limit": "Limit", "psi": "PSI", "jensen_shannon": "Jensen-Shannon", "ks": "KS"}
-    columns = [Column("Distance over limit", ratio, _SHORT | as_coloured_number(_AGAINST_LIMIT))]
+    columns = [Column("Distance / limit", ratio, _SHORT | as_coloured_number(_AGAINST_LIMIT))]
     columns += [Column(heading, max_by(labels, f"drift_{name}", VERSION), _SHORT) for name, heading in others.items()]
     columns += [Column("Unseen values", max_by(labels, "drift_unseen_rate", VERSION), PERCENT)]
     return table_panel(
-        "Ranked by distance against the limit",
-        "Past 1, a field has drifted. The distance reads as a shift in standard deviations, and the limit allows for "
-        "sampling and for the field's usual swings. Each field is taken in the window where it is furthest past its "
-        "limit, or else in the longest, whatever Window is set to. KS is for numbers only.",
-        {"of": "Of", "feature": "Feature"},
+        "Fields ranked by drift",
+        "A field has drifted if Distance / limit is above 1. Read the distance as a shift in standard deviations. "
+        "The limit allows for sampling noise and the field's usual variation. Each field is shown for the window in "
+        "which it is furthest above its limit, or else for the longest window. The Window variable has no effect "
+        "here. Only numeric fields have KS.",
+        {"of": "Kind", "feature": "Feature"},
         columns,
-        order=["-Distance over limit"],
+        order=["-Distance / limit"],
         empty=NO_BASELINE,
     )
 
 
 def _over_time() -> timeseries.Panel:
     panel = time_series(
-        "Distance over limit",
-        f"When each feature began to move. Above the red line it has drifted. At each time, the {MAX_LINES} highest.",
+        "Distance / limit",
+        f"Shows when each feature began to drift. A feature above the red line has drifted. Only the {MAX_LINES} "
+        "highest features at each time are drawn.",
         {"{{feature}}": f"topk({MAX_LINES}, {_distance_over_limit('feature', FEATURES)})"},
         unit="none",
         empty=NO_BASELINE,
@@ -131,8 +134,8 @@ def _distribution(title: str, matchers: str, other_cause: str) -> barchart.Panel
     )
     return bar_chart(
         title,
-        "The share of the values in each bin, now and in the baseline. A number's ranges were fitted to hold about "
-        "equal shares, so look for bars that differ within a pair, and not at the outline.",
+        "The share of the values in each bin, now and in the baseline. Compare the two bars of each pair. The "
+        "overall shape means little, because numeric bins were chosen to have about equal shares.",
         "range",
         _against_baseline(current, baseline),
         order="bin",
@@ -158,7 +161,7 @@ def _missing() -> barchart.Panel:
 def _missing_over_time() -> timeseries.Panel:
     return time_series(
         "Missing rates over time",
-        f"When each feature began to go missing. At each time, the {MAX_LINES} highest.",
+        f"Shows when each feature began to go missing. Only the {MAX_LINES} highest features at each time are drawn.",
         {"{{feature}}": f"topk({MAX_LINES}, {max_by('feature', 'drift_missing_rate', FEATURES)})"},
         unit="percentunit",
         empty=NO_FEATURES,

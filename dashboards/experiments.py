@@ -29,7 +29,6 @@ ARM = f"{EXPERIMENT}, {selected('version', 'arm')}"
 NO_EXPERIMENT = "No experiment is configured, or the monitor is not scraped"
 COLLECTING = "No test: there are too few mature cases so far, or the experiment is invalid"
 
-VERDICTS = {"collecting": NEUTRAL, "running": MEASURED, "winner": GOOD, "equivalent": GOOD, "invalid": BAD}
 METRIC_VERDICTS = {"collecting": NEUTRAL, "undecided": MEASURED, "better": GOOD, "worse": BAD, "invalid": NEUTRAL}
 _DECIDED = -1
 """Stands in for the time left once there is a verdict."""
@@ -57,15 +56,44 @@ def experiments() -> Dashboard:
     return dashboard.annotation(alert_regions("Verdicts", 'alert="ExperimentDecided"', REFERENCE))
 
 
-def _verdict_codes(name: str, matchers: str, colours: dict[str, str], labels: str = "") -> tuple[str, ValueTexts]:
-    """Returns a query that turns the label `verdict` into a number, and the text to show for each number."""
-    cases = [(code, series(name, matchers, f'verdict="{word}"') + " == 1") for code, word in enumerate(colours)]
-    texts = {code: (word.capitalize(), colour) for code, (word, colour) in enumerate(colours.items())}
+def _metric_verdicts(labels: str) -> tuple[str, ValueTexts]:
+    """Returns a query for each comparison's verdict as a number, and the text to show for each number."""
+    cases = [
+        (code, series("experiment_metric_verdict", ARM, f'verdict="{word}"') + " == 1")
+        for code, word in enumerate(METRIC_VERDICTS)
+    ]
+    texts = {code: (word.capitalize(), colour) for code, (word, colour) in enumerate(METRIC_VERDICTS.items())}
     return first_match(*cases, labels=labels), texts
 
 
+def _verdict() -> tuple[str, ValueTexts]:
+    """Returns a query for the experiment's verdict as a number, and the text to show for each number.
+
+    The verdict `winner` may name the control, and no series says which arm that is. The challengers' comparisons tell
+    the two cases apart. If `max_series` has dropped those comparisons, the panel claims neither case.
+    """
+
+    def is_verdict(word: str) -> str:
+        return series("experiment_verdict", EXPERIMENT, f'verdict="{word}"') + " == 1"
+
+    winner = series("experiment_winner", EXPERIMENT)
+    losers = max_by("arm", "experiment_metric_verdict", EXPERIMENT, 'role="decides"', 'verdict="worse"')
+    arms = max_by("arm", "experiment_predictions", EXPERIMENT)
+    cases = [
+        ("Collecting", NEUTRAL, is_verdict("collecting")),
+        ("Running", MEASURED, is_verdict("running")),
+        ("Challenger wins", GOOD, f"{winner} and on (arm) {series('experiment_metric_verdict', EXPERIMENT)}"),
+        ("Control wins", WARNING, f"{winner} and on () (count({losers}) == count({arms}) - 1)"),
+        ("See Winning arm", NEUTRAL, is_verdict("winner")),
+        ("Equivalent", NEUTRAL, is_verdict("equivalent")),
+        ("Invalid", BAD, is_verdict("invalid")),
+    ]
+    texts = {code: (text, colour) for code, (text, colour, _) in enumerate(cases)}
+    return first_match(*((code, expr) for code, (_, _, expr) in enumerate(cases))), texts
+
+
 def _summary() -> PanelLine:
-    verdict, texts = _verdict_codes("experiment_verdict", EXPERIMENT, VERDICTS)
+    verdict, texts = _verdict()
     known = max_by("", "experiment_verdict", EXPERIMENT)
     decided = series("experiment_verdict", EXPERIMENT, 'verdict=~"winner|equivalent"') + " == 1"
     guards = ("experiment_metric_verdict", EXPERIMENT, 'role="guardrail"')
@@ -75,15 +103,17 @@ def _summary() -> PanelLine:
     return [
         stat_panel(
             "Verdict",
-            "Collecting: too few cases to test. Running: no verdict so far. Winner: an arm has won, which may be the "
-            "control. Equivalent: no difference that matters. Invalid: the arms' shares are not those planned.",
+            "Collecting: too few cases to test. Running: no verdict yet. Challenger wins: a challenger is better on "
+            "the first metric, and worse on no guardrail. Control wins: every challenger is worse, so keep the "
+            "control. Equivalent: the difference is smaller than `min_effect`. Invalid: the arms' shares do not "
+            "match `split`.",
             verdict,
             texts=texts,
             empty=NO_EXPERIMENT,
         ),
         label_stat_panel(
-            "Winner",
-            "The arm that is better on the first metric and worse on no guardrail.",
+            "Winning arm",
+            "The name of the arm that has won. Verdict says whether it is a challenger or the control.",
             f"{max_by('arm', 'experiment_winner', EXPERIMENT)} or on () {with_label(known, 'arm', 'None')}",
             "arm",
             empty=NO_EXPERIMENT,
@@ -106,15 +136,16 @@ def _summary() -> PanelLine:
         ),
         stat_panel(
             "A/A check",
-            "The control, split in two and tested against itself. If the halves differ, the test is too eager here.",
+            "The control is split into two random halves, which are tested against each other. If the halves differ, "
+            "the experiment may find false winners on this data.",
             max_by("", "experiment_aa_quiet", EXPERIMENT),
-            texts={0: ("Halves differ", WARNING), 1: ("Quiet", GOOD)},
+            texts={0: ("Halves differ", WARNING), 1: ("No difference", GOOD)},
             empty="Too few cases yet",
         ),
         stat_panel(
             "Time left",
-            "Until `min_effect`, or else the present difference, would be detected at the traffic so far; or until "
-            "`end`. It is an estimate, and moves with the difference.",
+            "The estimated time until `min_effect`, or else the present difference, would be detected at the traffic "
+            "so far; or the time until `end`. The estimate changes as the difference changes.",
             f"{first_match((_DECIDED, decided))} or {max_by('', 'experiment_time_left_seconds', EXPERIMENT)}",
             unit="s",
             texts={_DECIDED: ("Decided", GOOD)},
@@ -125,7 +156,7 @@ def _summary() -> PanelLine:
 
 def _comparisons() -> table.Panel:
     labels = "arm, metric, role"
-    verdict, texts = _verdict_codes("experiment_metric_verdict", ARM, METRIC_VERDICTS, labels)
+    verdict, texts = _metric_verdicts(labels)
 
     def figure(name: str) -> str:
         return max_by(labels, f"experiment_{name}", ARM)
@@ -139,8 +170,9 @@ def _comparisons() -> table.Panel:
     ]
     return table_panel(
         "Each challenger against the control",
-        "The first metric decides, and the rest are guardrails. The difference is the challenger minus the control, "
-        "on mature cases since the start. Its interval and p hold however often you look, and allow for all rows.",
+        "The first metric decides, and the others are guardrails. Difference is the challenger minus the control, "
+        "over all mature cases. Low to High is its confidence interval. The interval and p stay valid however often "
+        "you look, and are corrected for the number of comparisons.",
         {"arm": "Arm", "metric": "Metric", "role": "Role"},
         [*columns, Column("Cases", figure("n"), COUNT)],
         order=["Arm", "Role", "Metric"],
@@ -161,8 +193,9 @@ def _difference() -> timeseries.Panel:
     lines = {name: _unless_invalid("", name, 'role="decides"') for name in ("difference", "low", "high")}
     panel = time_series(
         "$version minus the control",
-        "On the metric that decides, over all mature cases so far. The band narrows as they add up, and once it is "
-        "clear of the zero line the arms differ. For a loss or an error, below zero is better.",
+        "The difference in the deciding metric, over all mature cases so far. The band is its confidence interval, "
+        "which narrows as cases arrive. The arms differ once the band no longer includes zero. For a loss or an "
+        "error, below zero is better.",
         lines,
         unit="short",
         empty=COLLECTING,
@@ -179,8 +212,8 @@ def _guardrails() -> timeseries.Panel:
     }
     panel = time_series(
         "Guardrails",
-        "Each guardrail's difference as a share of the control's value, between the dotted ends of its interval. The "
-        "end on the bad side is the most harm that the data still allow.",
+        "Each guardrail's difference, as a share of the control's value. The dotted lines are the ends of its "
+        "confidence interval. The end on the bad side is the largest harm that is still plausible.",
         lines,
         unit="percentunit",
         empty="The experiment has only one metric, is still collecting, or is invalid",
@@ -198,7 +231,10 @@ def _sample_ratio() -> table.Panel:
         Column("Planned", max_by("arm", "experiment_planned_share", EXPERIMENT), PERCENT),
         Column("Predictions", max_by("arm", "experiment_predictions", EXPERIMENT), COUNT),
     ]
-    text = "Each arm's share of the units, against the `split`. Small gaps are chance: the top row has the test."
+    text = (
+        "Each arm's share of the units, and its planned share from `split`. Small gaps are normal. The Sample ratio "
+        "panel says whether a gap is significant."
+    )
     return table_panel("Arms", text, {"arm": "Arm"}, columns, empty="No arm has sent a prediction yet").height(6)
 
 
@@ -206,7 +242,8 @@ def _warnings() -> table.Panel:
     none = with_label(max_by("", "experiment_verdict", EXPERIMENT), "kind", "None")
     return table_panel(
         "Warnings",
-        "Reasons to doubt the result, such as heavy tails or an effect that fades. The report explains each.",
+        "Reasons to doubt the result, such as heavy tails or an effect that fades. `model-monitor report` explains "
+        "each warning.",
         {"kind": "Warning"},
         f"{max_by('kind', 'experiment_warning', EXPERIMENT)} or on () {none}",
         empty=NO_EXPERIMENT,

@@ -17,8 +17,8 @@ def selection_ratios() -> timeseries.Panel:
     legend = "{{segment}} = {{value}}"
     panel = time_series(
         "Selection rate ratio",
-        "Each group's share of positive predictions, divided by the reference group's. It needs no labels. A small "
-        f"group swings by chance: the table has the intervals. {history.FALLBACK}",
+        "Each group's share of positive predictions, divided by the reference group's share. It needs no labels. "
+        f"Small groups are noisy, so check the confidence intervals in the table. {history.FALLBACK}",
         {legend: without_history(max_by("segment, value", f"segment_{_SELECTION}", BASIS))},
         unit="none",
         empty=NO_RATIOS,

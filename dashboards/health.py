@@ -1,5 +1,6 @@
 """Builds the Monitor health dashboard, which shows whether the daemon's own numbers are current and complete."""
 
+from grafana_foundation_sdk.builders import timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, status, variables
@@ -23,8 +24,8 @@ def health() -> Dashboard:
         variables.windows(),
     ]
     undelivered = stat_panel(
-        "Undelivered",
-        "Notifications that wait for a receiver. If it stays above zero, nobody is being told of alerts.",
+        "Undelivered notifications",
+        "Notifications that have not been delivered yet. If this stays above zero, alerts are not reaching a receiver.",
         f"sum({max_by('receiver', 'notifications_pending')})",
         colours={0: GOOD, 1: BAD},
         empty="No receiver, or not scraped",
@@ -35,6 +36,7 @@ def health() -> Dashboard:
         "Input, of all models": _input(),
         "Labels": _labels(),
         "The daemon": _daemon(),
+        "KServe: for models that read its logger": [[_kserve()]],
         "The cluster: for several workers": _cluster(),
     }
     return build_dashboard("health", "Whether the monitor's own numbers are current and complete.", selectors, rows)
@@ -58,15 +60,15 @@ def _input() -> list[PanelLine]:
     )
     rejects = time_series(
         "Rejects by reason",
-        "Events rejected per second. A step after a release points at the producer. A reason's very first event "
-        "shows only in the table.",
+        "Events rejected per second. A jump after a deployment usually means a fault in the producer. The very first "
+        "event of each reason shows only in the table.",
         {"{{reason}}": total_rate("reason", "rejected_events_total")},
         unit="cps",
         empty=NO_REJECTS,
     )
     reasons = table_panel(
         "Reject reasons",
-        "All that the daemon has rejected since its state was created. Its /v1/rejects has the latest events.",
+        "All events rejected since the daemon's state was created. GET /v1/rejects on the daemon lists the latest.",
         {"reason": "Reason"},
         [Column("Events", total("reason", series("rejected_events_total")), COUNT)],
         order=["-Events", "Reason"],
@@ -78,8 +80,8 @@ def _input() -> list[PanelLine]:
 def _labels() -> list[PanelLine]:
     delay = time_series(
         "Label delay",
-        "The age at which a prediction's labels are taken as complete: `mature_after`, or else the learned 99th "
-        "percentile of the delay. Mature metrics, and their alerts, are at least this late.",
+        "The age at which a prediction's labels count as complete: `mature_after`, or else the learned 99th "
+        "percentile of the label delay. Mature metrics and their alerts lag by at least this much.",
         {"{{model}}": max_by("model", "mature_after_seconds", MODEL)},
         unit="s",
         empty=NO_DELAY,
@@ -93,8 +95,8 @@ def _labels() -> list[PanelLine]:
     )
     join = time_series(
         "Join state",
-        "Stored ids level off after `wait` plus `grace`. Waiting outcomes have no prediction yet: if they keep "
-        "rising, the ids of the two streams probably differ.",
+        "Stored ids should level off after `wait` plus `grace`. Waiting outcomes have no prediction yet. If their "
+        "number keeps rising, predictions and outcomes probably use different ids.",
         {
             "{{model}} stored ids": max_by("model", "stored_ids", MODEL),
             "{{model}} waiting outcomes": max_by("model", "waiting_outcomes", MODEL),
@@ -115,8 +117,8 @@ def _labels() -> list[PanelLine]:
 def _daemon() -> list[PanelLine]:
     times = time_series(
         "Check and commit time",
-        "The mean time to run one model's checks, and to store a batch. Input waits meanwhile, so checks should "
-        "take a small part of `check_every`.",
+        "The mean time to run one model's checks, and to store one batch. Input waits during both, so checks should "
+        "take only a small part of `check_every`.",
         {step: _mean(f"{step}_duration_seconds") for step in ("check", "commit")},
         unit="s",
         empty="No check or commit in 5 minutes, or the monitor is not scraped",
@@ -130,14 +132,15 @@ def _daemon() -> list[PanelLine]:
     )
     failed = time_series(
         "Failed commits",
-        "About how often in 5 minutes the daemon had to go back to its last commit. Above zero, read its log.",
+        "The approximate number of times in 5 minutes that the daemon rolled back to its last commit. If it is above "
+        "zero, read the daemon's log.",
         {"{{instance}}": _recent_increase("instance", "failed_commits_total")},
         unit="short",
         empty=NOT_SCRAPED,
     )
     delivery = time_series(
         "Delivery failures",
-        "Notifications that wait, and about how many attempts failed in 5 minutes. Both should rest at zero.",
+        "Undelivered notifications, and the approximate number of failed attempts in 5 minutes. Both should be zero.",
         {
             "{{receiver}} failures": _recent_increase("receiver", "notification_failures_total"),
             "{{receiver}} pending": max_by("receiver", "notifications_pending"),
@@ -148,8 +151,8 @@ def _daemon() -> list[PanelLine]:
     dropped = f"sum by (model) ({max_by('model, detail', 'series_dropped', MODEL)})"
     budget = table_panel(
         "Series budget",
-        "Series left out to stay within `max_series`. Above zero, some tables and curves of that model are empty or "
-        "lack rows, though its alerts and its report are whole.",
+        "Dropped counts the series that were left out to stay within `max_series`. If it is above zero, some of the "
+        "model's tables and curves are empty or incomplete. Its alerts and its report are not affected.",
         {"model": "Model"},
         [
             Column("Exported", max_by("model", "series_exported", MODEL), COUNT),
@@ -161,29 +164,49 @@ def _daemon() -> list[PanelLine]:
     return [[times.min(0), disk.min(0), failed.min(0)], [delivery.min(0), budget]]
 
 
+def _kserve() -> timeseries.Panel:
+    return time_series(
+        "Unpaired and refused KServe events",
+        "Events per second. All lines should be at zero. An unpaired request got no response in time, and is not "
+        "counted. An unpaired response counts without its features. A refused event got an HTTP error and is lost, "
+        "because KServe's logger does not retry. Refusals are for all models.",
+        {
+            "{{model}} unpaired {{half}}s": rate("model, half", "lone_halves_total", MODEL),
+            "refused with HTTP {{code}}": total_rate("code", "kserve_refusals_total"),
+        },
+        unit="cps",
+        empty="No model has `format: kserve`, or the monitor is not scraped",
+    ).min(0)
+
+
 def _cluster() -> list[PanelLine]:
     workers = stat_panel(
-        "Workers", "Those that Prometheus can scrape.", f"count({series('cluster_evaluator')})", empty=NO_CLUSTER
+        "Workers",
+        "The number of workers that Prometheus can scrape.",
+        f"count({series('cluster_evaluator')})",
+        empty=NO_CLUSTER,
     )
     shards = max_by("", "cluster_shards")
     unowned = stat_panel(
         "Shards without an owner",
-        "Above zero for a moment when workers come or go. Metrics and checks wait for every shard.",
+        "Shards that no worker is processing. This is briefly above zero when a worker starts or stops. Metrics and "
+        "checks wait until every shard has a worker.",
         f"{shards} - (count({max_by('shard', 'shard_events_total')}) or 0 * {shards})",
         colours={0: GOOD, 1: BAD},
         empty=NO_CLUSTER,
     )
     forwarded = time_series(
         "Events read by worker",
-        "Per second. Workers share the input by partition, so more workers than partitions leave some at zero.",
+        "Events read per second. Workers divide the input by partition, so some workers read nothing if there are "
+        "more workers than partitions.",
         {"{{instance}}": rate("instance", "cluster_forwarded_events_total")},
         unit="cps",
         empty=NO_CLUSTER,
     )
     lag = time_series(
         "Lag by shard",
-        "Messages of the cluster's own topic, each of many events, that are yet to be joined. A line that keeps "
-        "rising means that its worker cannot keep up.",
+        "Messages of the cluster's internal topic that each shard has not read yet. One message has many events. A "
+        "line that keeps rising means that the shard's worker cannot keep up.",
         {"{{shard}}": max_by("shard", "shard_lag_records")},
         unit="short",
         empty=NO_CLUSTER,

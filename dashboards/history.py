@@ -19,11 +19,12 @@ MIXED = DataSourceRef(type_val="datasource", uid="-- Mixed --")
 MAX_POINTS = 120
 """A point is computed from the predictions of its own step, so a step for each pixel would show only noise."""
 LINES = (
-    "Solid: predictions whose labels are in, at the time when they were made. The line ends one label delay ago, so "
-    "widen the time range if it is missing. Dashed: younger predictions, with the labels so far; these will change."
+    "Solid line: mature predictions, drawn at the time when they were made. It ends one label delay ago, so widen "
+    "the time range if you cannot see it. Dashed line: newer predictions with the labels so far, which will change."
 )
 FALLBACK = (
-    "If History is set to a Prometheus, each point is the chosen window as it was scraped, and a drop is drawn late."
+    "If History is set to a Prometheus, each point is the selected window at scrape time, so a drop appears one "
+    "label delay late."
 )
 
 # The inner call labels a series with the source's name, and the outer call removes the label if the name matches.

@@ -67,8 +67,8 @@ def _models() -> table.Panel:
     ]
     panel = table_panel(
         "Models",
-        "The worst first; a name opens the model's page, and Details its dashboard. Label coverage is that of the "
-        f"mature window. State: {status.STATE_HELP}",
+        "Models in the worst state come first. Click a name to open the model's page, or Details to open its "
+        f"dashboard. Label coverage is for the mature window. {status.STATE_HELP}",
         {"model": "Model", "dashboard": "Details"},
         columns,
         order=["-State", "Model"],
@@ -100,8 +100,9 @@ def _main_metrics() -> table.Panel:
     ]
     return table_panel(
         "Main metric",
-        "In the newest window whose labels are in, with its 95% interval. A baseline between Low and High means that "
-        "the change may be noise. A version is missing if it has no mature labels in a window of the chosen length.",
+        "The main metric in the mature window. Low to High is its 95% confidence interval. If the baseline is inside "
+        "that interval, the change may be noise. A version is listed only if it has mature labels in a window of the "
+        "selected length.",
         {"model": "Model", "version": "Version", "metric": "Metric"},
         columns,
         empty=quality.NO_LABELS,

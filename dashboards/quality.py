@@ -37,9 +37,9 @@ _ACRONYMS = {"auc", "f1", "mae", "map", "mcc", "mrr", "ndcg", "rmse"}
 _TITLES = {"median_ape": "Median percentage error", "r2": "R²"}
 _DIRECTIONS = {"higher": " Higher is better.", "lower": " Lower is better.", None: ""}
 _LINES = (
-    f"{history.LINES} Where labels are slow, a purple band replaces the dashed line: the nowcast, or what the last "
-    "week's value will be. Blue band: the 95% interval. Dotted: a classifier's estimate without labels. Grey: the "
-    f"baseline, if the metric is watched. {history.FALLBACK}"
+    f"{history.LINES} If labels are slow, a purple band replaces the dashed line. That band is the nowcast: the "
+    "expected final value for the last week. Blue band: the 95% confidence interval. Dotted line: a classifier's "
+    f"estimate without labels. Grey line: the baseline, if the metric is watched. {history.FALLBACK}"
 )
 _BASES = {
     "mature": fixed_colour(MEASURED),
@@ -115,7 +115,8 @@ def main_metric(title: str, versions: str = VERSION) -> timeseries.Panel:
     baseline = f"{max_by('version, metric', 'baseline', matchers)} and on (version, metric) ({scraped} or {nowcast})"
     panel = time_series(
         title,
-        f"{history.LINES} Where labels are slow, a nowcast replaces those. Dotted: the baseline. {history.FALLBACK}",
+        f"{history.LINES} If labels are slow, the dashed line is the nowcast: the expected final value for the last "
+        f"week. Dotted line: the baseline. {history.FALLBACK}",
         {legend: f"{current} or {with_label(baseline, 'basis', 'baseline')}"},
         unit="short",
         empty="No labels in this time range, or the model has no window of this length",
@@ -156,10 +157,11 @@ def every_metric(tasks: Iterable[TaskName], patterns: Iterable[str] = ()) -> tab
     ]
     return table_panel(
         "Every metric",
-        "With its 95% interval. A watched metric has a baseline in the mature window, and the smallest drop that "
-        "would raise an alert: where that is large or missing, silence says little. A model should beat the trivial "
-        "predictor, which ignores its input. On a daemon with over 50 models, a window with under 500 labels has no "
-        "interval and no trivial predictor for minor metrics.",
+        "Low to High is the 95% confidence interval. In the mature window, a watched metric also has a baseline and "
+        "a detectable drop, which is the smallest drop that would raise an alert. If the detectable drop is large or "
+        "missing, the model could get worse without an alert. A model should beat the trivial predictor, which "
+        "ignores its input. With over 50 models, a window with under 500 labels has no interval or trivial predictor "
+        "for minor metrics.",
         {"metric": "Metric"},
         columns,
         empty=NO_LABELS,
@@ -183,8 +185,8 @@ def worst_segments(metric: Metric) -> table.Panel:
     ]
     return table_panel(
         f"Worst segments by {title}",
-        f"The {WORST_SEGMENTS} segment values that do worst in the window. One with few labelled cases swings by "
-        "chance, and one may always have been hard: an alert says when a segment has dropped.",
+        f"The {WORST_SEGMENTS} segment values with the worst metric in the window. A segment with few labels is "
+        "noisy, and some segments are always hard. An alert tells you when a segment has really got worse.",
         labels,
         columns,
         order=[f"-{title}" if metric.better == "lower" else title],
@@ -208,7 +210,7 @@ def _busiest_note(max_models: int | None) -> str:
 def traffic(max_models: int | None = None) -> timeseries.Panel:
     return time_series(
         "Predictions",
-        "Predictions accepted per second. It runs above the real rate while the daemon works off a backlog."
+        "Predictions accepted per second. This is above the real rate while the daemon reads a backlog."
         + _busiest_note(max_models),
         {"{{model}} {{version}}": _of_busiest(rate("model, version", "predictions_total", VERSION), max_models)},
         unit="cps",
@@ -219,8 +221,9 @@ def traffic(max_models: int | None = None) -> timeseries.Panel:
 def label_coverage(max_models: int | None = None) -> timeseries.Panel:
     panel = time_series(
         "Label coverage",
-        "The share of the window's predictions that have a label, of those that can get one. The dashed, provisional "
-        "line is lower by nature; a fall in the mature line means that labels go missing." + _busiest_note(max_models),
+        "The share of the window's predictions that have a label, among those that can get one. The dashed, "
+        "provisional line is normally lower. A fall in the mature line means that labels are going missing."
+        + _busiest_note(max_models),
         {"{{model}} {{version}} {{basis}}": _of_busiest(coverage("model, version, basis", WINDOW), max_models)},
         unit="percentunit",
         empty="No predictions in this window",

@@ -58,8 +58,8 @@ def _by_k(metric: Metric) -> timeseries.Panel:
 def _table() -> table.Panel:
     return table_panel(
         "Each metric by k",
-        "The means over the window's lists, cut off after k places. Higher is better. A gap between versions may be "
-        "noise: the Experiments dashboard tests it.",
+        "Each metric's mean over the window's lists, counting only the first k items. Higher is better. A gap "
+        "between versions may be noise: run an experiment to test it.",
         {"k": "k", "version": "Version"},
         [
             Column(quality.metric_title(metric), max_by("version, k", metric.name, BASIS))
@@ -99,7 +99,7 @@ def _value() -> timeseries.Panel:
     context = with_label(f"max by (version, name) ({baseline}) and on (version, name) {current}", "basis", "baseline")
     panel = time_series(
         "Mean $value",
-        f"Per prediction. {history.LINES} Dotted: the baseline. {history.FALLBACK}",
+        f"The mean per prediction. {history.LINES} Dotted line: the baseline. {history.FALLBACK}",
         {"{{version}} {{basis}}": f"{without_history(current)} or {context}"},
         unit="short",
         empty=NO_VALUES,

@@ -26,8 +26,8 @@ def regression() -> Dashboard:
     errors = _histogram(
         "Error histogram",
         "error",
-        "Labelled predictions by prediction minus label. A hump to the right of zero means predicting too much. The "
-        "two outer bars are open-ended.",
+        "Labelled predictions by their error, which is the prediction minus the label. A peak to the right of zero "
+        "means that the model predicts too high. The two outer bars include all larger errors.",
     )
     relative = _histogram(
         "Relative error histogram",
@@ -66,8 +66,8 @@ def _coverages() -> table.Panel:
     columns = [nominal, Column("Measured", measured), *quality.interval_columns("metric")]
     return table_panel(
         "Coverage against its nominal level",
-        "The share of labels at or under each quantile, and within the outermost pair, with its 95% interval. A "
-        "forecast is calibrated if each interval holds the nominal level.",
+        "The share of labels at or below each quantile, and between the lowest and the highest quantile. Low to High "
+        "is the 95% confidence interval. The forecast is calibrated if each interval includes the nominal level.",
         {"metric": "Metric"},
         [Column(column.heading, f"{column.expr} and {measured}", PERCENT) for column in columns],
         empty=NO_QUANTILES,
@@ -80,8 +80,8 @@ def _quantiles() -> timeseries.Panel:
     scraped = {f"{name} {{{{basis}}}}": without_history(max_by("basis", name, WINDOW)) for name in names}
     panel = time_series(
         "Error quantiles",
-        "The absolute error that each share of the predictions stays within, in the unit of the label. If only the "
-        f"top line rises, a few cases have got much worse. {history.LINES} {history.FALLBACK}",
+        "Percentiles of the absolute error, in the unit of the label. For example, 90% of the errors are at or below "
+        f"p90. If only the top line rises, a few cases have got much worse. {history.LINES} {history.FALLBACK}",
         scraped,
         unit="short",
         empty=quality.NO_LABELS,

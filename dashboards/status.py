@@ -31,15 +31,16 @@ NOT_MATURE = "No mature labels in this window"
 STATES = {
     6: ("Critical alert", BAD),
     5: ("Warning", WARNING),
-    4: ("Labels lacking", WARNING),
+    4: ("Labels missing", WARNING),
     3: ("No traffic", WARNING),
     2: ("No mature labels", MEASURED),
     1: ("Baseline incomplete", MEASURED),
     0: ("No alert", GOOD),
 }
 STATE_HELP = (
-    "The first that holds, over all versions and windows: a critical alert; a warning; labels lacking, which holds "
-    "the metric alerts; no traffic; no mature labels to judge by; a baseline that is still being learned; no alert."
+    "The state is the first of these that applies to any version or window: a critical alert; a warning; labels "
+    "missing, which pauses the metric alerts; no traffic; no mature labels yet; a baseline that is still being "
+    "learned; no alert."
 )
 _ALERT_LABELS = {
     "alert": "Alert",
@@ -88,7 +89,10 @@ def model_state(title: str = "State") -> stat.Panel:
 
 
 def firing() -> stat.Panel:
-    text = "Warnings and critical alerts, of any version. Zero is good news only while the rest of this row is."
+    text = (
+        "The number of warnings and critical alerts, for all versions. Zero does not prove that all is well: check "
+        "the other panels in this row."
+    )
     return stat_panel("Firing alerts", text, firing_count(), colours={0: GOOD, 1: BAD}, empty=NO_MODEL)
 
 
@@ -100,8 +104,8 @@ def alerts() -> table.Panel:
     ranked = [(rank, firing_alerts(f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
     panel = table_panel(
         "What is firing",
-        "A row for each alert, of any version, or None for a model that has none. The daemon's own page and "
-        "`model-monitor report` give the figures and the suspects.",
+        "One row for each firing alert, for all versions. A model without alerts shows None. For the figures and the "
+        "suspected causes, open the daemon's page or run `model-monitor report`.",
         _ALERT_LABELS,
         f"{first_match(*ranked, labels=', '.join(_ALERT_LABELS))} or {quiet}",
         empty=NO_MODEL,
@@ -122,16 +126,17 @@ def model_summary() -> list[PanelLine]:
     numbers = [
         stat_panel(
             "Main metric",
-            "In the newest window whose labels are in. The graphs below have its interval.",
+            "The main metric in the mature window, which is the newest window with complete labels. The graphs below "
+            "show its confidence interval.",
             max_by("version, metric", "main_metric", MATURE),
             name=name,
             unit="short",
             empty=NOT_MATURE,
         ).decimals(3),
         stat_panel(
-            "Against its baseline",
-            "The main metric minus its usual value: for an error or a loss, above zero is worse. It has no colour, "
-            "since it may be noise. State is the judgement.",
+            "Change from baseline",
+            "The main metric minus its baseline. For an error or a loss, above zero is worse. The change may be "
+            "noise, so it has no colour. State says whether an alert is firing.",
             main_change("version, metric"),
             name=name,
             unit="short",
@@ -139,7 +144,8 @@ def model_summary() -> list[PanelLine]:
         ).decimals(3),
         stat_panel(
             "Labelled cases",
-            "How many labelled predictions are behind the tables and curves below. Few make for wide intervals.",
+            "The number of labelled predictions behind the tables and curves below. With few labels, the confidence "
+            "intervals are wide.",
             f"sum({max_by('version', 'window_labelled', BASIS)})",
             unit="locale",
             empty="No predictions in this window",
@@ -159,8 +165,8 @@ def monitor_up() -> stat.Panel:
     workers = series("cluster_evaluator")
     return stat_panel(
         "Monitor",
-        "Whether Prometheus's last scrape of the job model-monitor succeeded; in a cluster, that of the evaluator. "
-        "While it is down, panels are empty.",
+        "Whether Prometheus's last scrape of the job model-monitor succeeded. In a cluster, this is the scrape of "
+        "the evaluator. While the monitor is down, most panels are empty.",
         f'min((up{{job="model-monitor"}} unless on (job) {workers}) or max by (job) ({workers}))',
         texts={0: ("Down", BAD), 1: ("Up", GOOD)},
         empty="No job named model-monitor",
@@ -170,7 +176,7 @@ def monitor_up() -> stat.Panel:
 def kafka_up() -> stat.Panel:
     return stat_panel(
         "Kafka",
-        "Whether the daemon reaches its brokers. Windows and checks wait while it does not.",
+        "Whether the daemon can reach its Kafka brokers. Windows and checks are paused while it cannot.",
         f"min({series('kafka_up')})",
         texts={0: ("Down", BAD), 1: ("Up", GOOD)},
         empty="Not used, or not scraped",
@@ -180,7 +186,7 @@ def kafka_up() -> stat.Panel:
 def backlog() -> stat.Panel:
     return stat_panel(
         "Backlog",
-        "Records in Kafka that the daemon has yet to read. Metrics and alerts are late by that much.",
+        "Records in Kafka that the daemon has not read yet. Metrics and alerts do not include them.",
         f"sum({max_by('topic, partition', 'kafka_lag_records')})",
         unit="short",
         colours={0: GOOD, LAG_RECORDS: WARNING},
@@ -206,7 +212,8 @@ def rejected() -> stat.Panel:
     bad = recent('status="rejected"')
     return stat_panel(
         "Rejected events",
-        "Their share of the last five minutes' events, for all models. The daemon's /v1/rejects has the latest.",
+        "The share of the last five minutes' events that were rejected, for all models. GET /v1/rejects on the "
+        "daemon lists the latest.",
         f"{bad} / ({recent()} > 0) and on () {series('events_total')}",
         unit="percentunit",
         colours={0: GOOD, REJECTED_SHARE: WARNING},

@@ -30,7 +30,10 @@ def history() -> DatasourceVariable:
     return (
         DatasourceVariable("history")
         .label("History")
-        .description(f"{HISTORY_NAME} draws metrics at the time of the prediction. Any other source: when scraped.")
+        .description(
+            f"{HISTORY_NAME} draws metrics at the time of the prediction. Any other source draws them at the time of "
+            "the scrape."
+        )
         .type("prometheus")
         .current(VariableOption(text=HISTORY_NAME, value=HISTORY_UID))
     )
@@ -120,7 +123,7 @@ def basis() -> CustomVariable:
     return (
         CustomVariable("basis")
         .label("Tables and curves show")
-        .description("Mature: the newest window whose labels are in. Provisional: the window that ends now.")
+        .description("Mature: the newest window with complete labels. Provisional: the window that ends now.")
         .values("mature,provisional")
         .current(VariableOption(text="mature", value="mature"))
     )

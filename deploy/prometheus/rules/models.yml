@@ -3,11 +3,11 @@ groups:
   - name: model-monitor-models
     rules:
       - alert: ModelAlert
-        # A silence keeps an alert from starting here. One that has started goes on, or the silence would be
-        # announced as a recovery.
-        # The second term is the first for a cluster, whose alerts have no `instance`, since the evaluator changes.
-        # The last two hold what was firing while its daemon cannot be scraped, or the job has neither a single daemon
-        # nor an evaluator. Without them a restart would announce a recovery, and then the same incident again.
+        # A silence keeps an alert from starting here. An alert that has already started keeps firing, or the
+        # silence would be announced as a recovery.
+        # The second term does the same for a cluster. It drops `instance`, because the evaluator can change.
+        # The last two terms keep an alert firing while its daemon cannot be scraped, or while the job has neither a
+        # single daemon nor an evaluator. Otherwise a restart would announce a recovery, and then the incident again.
         expr: |
           (
             model_monitor_alert_active == 1

@@ -1,4 +1,4 @@
-# The daemon's own health: while one of these fires, a quiet model proves nothing.
+# Alerts on the daemon's own health. While one of them fires, model alerts may be missing.
 # A cluster's workers are the targets that have `cluster_evaluator`. They must differ in no label but `instance`.
 groups:
   - name: model-monitor-health
@@ -24,10 +24,10 @@ groups:
           severity: critical
         annotations:
           summary: The model monitor cannot reach Kafka
-          description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
+          description: Metrics and checks are paused. The daemon's log and /-/ready give the cause.
           runbook: docs/runbook.md#monitorkafkaunreachable
 
-      # Of a single daemon, or of a whole cluster, whose partitions move between the workers.
+      # The total lag of a single daemon, or of a whole cluster, whose partitions move between the workers.
       - record: monitor:kafka_lag_records:sum
         expr: |
           sum without (topic, partition) (
@@ -38,7 +38,7 @@ groups:
           )
 
       - alert: MonitorLagging
-        # A backlog that shrinks, as after a first start, needs nobody.
+        # A backlog that shrinks, as after a first start, raises no alert.
         expr: |
           monitor:kafka_lag_records:sum > 10000
           and monitor:kafka_lag_records:sum >= monitor:kafka_lag_records:sum offset 5m
@@ -47,11 +47,11 @@ groups:
           severity: warning
         annotations:
           summary: The model monitor is {{ $value | humanize }} records behind and is not catching up
-          description: Metrics and alerts come late. Look at the daemon's CPU use and commit time.
+          description: Metrics and alerts are delayed. Check the daemon's CPU use and commit time.
           runbook: docs/runbook.md#monitorlagging
 
       - alert: MonitorChecksStale
-        # The limit has to exceed the shortest `check_every` among the models. A start stands in for a first check.
+        # The limit has to exceed the shortest `check_every` among the models. Before any check, the start time is used.
         # A worker is judged once it has been the evaluator for that long.
         expr: |
           time() - (model_monitor_last_check_timestamp_seconds or model_monitor_process_start_time_seconds) > 15 * 60
@@ -61,7 +61,7 @@ groups:
           severity: warning
         annotations:
           summary: The model monitor last checked its models {{ $value | humanizeDuration }} ago
-          description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+          description: No model alert can fire or resolve until checks resume. Look for errors in the daemon's log.
           runbook: docs/runbook.md#monitorchecksstale
 
       - alert: MonitorCannotNotify
@@ -74,7 +74,7 @@ groups:
           severity: critical
         annotations:
           summary: The model monitor cannot notify {{ $labels.receiver }}
-          description: Its notifications wait until it can. The daemon's log gives the cause.
+          description: Notifications for this receiver are queued and retried. The daemon's log gives the cause.
           runbook: docs/runbook.md#monitorcannotnotify
 
       - alert: MonitorNotificationRefused
@@ -83,7 +83,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.receiver }} refused a notification of the model monitor"
-          description: That notification is not sent again. The daemon's log names it and gives the cause.
+          description: The notification will not be retried. The daemon's log identifies it and gives the cause.
           runbook: docs/runbook.md#monitornotificationrefused
 
       - alert: MonitorCannotAnnotate
@@ -95,18 +95,18 @@ groups:
           severity: warning
         annotations:
           summary: The model monitor cannot write annotations to Grafana
-          description: They wait until it can. The daemon's log gives the cause.
+          description: The annotations are queued and retried. The daemon's log gives the cause.
           runbook: docs/runbook.md#monitorcannotannotate
 
       - alert: MonitorCannotCommit
-        # It tries again every few seconds.
+        # The daemon retries every few seconds.
         expr: increase(model_monitor_failed_commits_total[2m]) > 0
         for: 5m
         labels:
           severity: critical
         annotations:
           summary: The model monitor cannot write its state
-          description: It takes no events until it can. Look at its disk; /-/ready gives the cause.
+          description: The daemon accepts no events until it can write. Check its disk. /-/ready gives the cause.
           runbook: docs/runbook.md#monitorcannotcommit
 
       - alert: MonitorCheckFailing
@@ -115,7 +115,7 @@ groups:
           severity: warning
         annotations:
           summary: The check "{{ $labels.check }}" of {{ $labels.model }} is failing
-          description: Its alerts neither start nor end. The daemon's log has the traceback.
+          description: This check's alerts cannot fire or resolve. The daemon's log has the traceback.
           runbook: docs/runbook.md#monitorcheckfailing
 
       - alert: MonitorRefusesKServeEvents
@@ -123,8 +123,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The model monitor has refused events of KServe's logger
-          description: The logger does not send them again, so the metrics lack them for good.
+          summary: The model monitor has refused events from KServe's logger
+          description: The logger does not retry, so these events are permanently missing from the metrics.
           runbook: docs/runbook.md#monitorrefuseskserveevents
 
       - alert: MonitorClockJumped
@@ -134,20 +134,20 @@ groups:
           severity: warning
         annotations:
           summary: The system clock of the model monitor has jumped by {{ $value | humanizeDuration }}
-          description: The daemon keeps its own time. Set the clock right, or restart the daemon if it is right now.
+          description: The daemon ignores the jump. Correct the system clock, or restart the daemon if the new time is right.
           runbook: docs/runbook.md#monitorclockjumped
 
   - name: model-monitor-cluster
     rules:
       - alert: MonitorNoEvaluator
-        # A takeover is `cluster.session_timeout` and the loading of the state.
+        # A takeover lasts `cluster.session_timeout`, plus the time to load the state.
         expr: max without (instance) (model_monitor_cluster_evaluator) == 0
         for: 5m
         labels:
           severity: critical
         annotations:
           summary: No worker of the model monitor is the evaluator
-          description: Nothing is checked or notified. The workers' /-/ready and logs give the cause.
+          description: No checks run and no notifications are sent. The workers' /-/ready and logs give the cause.
           runbook: docs/runbook.md#monitornoevaluator
 
       - alert: MonitorShardUnowned
@@ -161,8 +161,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: No worker has {{ $value }} of the model monitor's shards
-          description: Metrics and checks wait for every shard. The workers' /-/ready and logs give the cause.
+          summary: The model monitor has no worker for {{ $value }} of its shards
+          description: Metrics and checks are paused until every shard has a worker. The workers' /-/ready and logs give the cause.
           runbook: docs/runbook.md#monitorshardunowned
 
       - alert: MonitorWorkerOut
@@ -173,8 +173,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: A worker of the model monitor is down or reads nothing
-          description: The others have its work. Its /-/ready and log give the cause.
+          summary: A worker of the model monitor is down or cannot read Kafka
+          description: The other workers have taken over its work. This worker's /-/ready and log give the cause.
           runbook: docs/runbook.md#monitorworkerout
 
   # The long range is too costly to read at each scrape.
@@ -201,5 +201,5 @@ groups:
           severity: warning
         annotations:
           summary: Kafka deleted {{ $value | humanize }} records before the model monitor read them
-          description: The metrics of that time lack them for good. Raise the topics' retention.
+          description: These records are permanently missing from the metrics. Increase the topics' retention.
           runbook: docs/runbook.md#monitorlostrecords

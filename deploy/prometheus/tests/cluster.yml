@@ -66,7 +66,7 @@ tests:
           - exp_labels: {job: model-monitor, severity: critical}
             exp_annotations:
               summary: No worker of the model monitor is the evaluator
-              description: Nothing is checked or notified. The workers' /-/ready and logs give the cause.
+              description: No checks run and no notifications are sent. The workers' /-/ready and logs give the cause.
               runbook: docs/runbook.md#monitornoevaluator
 
   - name: a shard with two owners does not make up for one with none
@@ -86,16 +86,16 @@ tests:
         exp_alerts:
           - exp_labels: {job: model-monitor, severity: critical}
             exp_annotations:
-              summary: No worker has 1 of the model monitor's shards
-              description: Metrics and checks wait for every shard. The workers' /-/ready and logs give the cause.
+              summary: The model monitor has no worker for 1 of its shards
+              description: Metrics and checks are paused until every shard has a worker. The workers' /-/ready and logs give the cause.
               runbook: docs/runbook.md#monitorshardunowned
       - alertname: MonitorShardUnowned
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: model-monitor, severity: critical}
             exp_annotations:
-              summary: No worker has 3 of the model monitor's shards
-              description: Metrics and checks wait for every shard. The workers' /-/ready and logs give the cause.
+              summary: The model monitor has no worker for 3 of its shards
+              description: Metrics and checks are paused until every shard has a worker. The workers' /-/ready and logs give the cause.
               runbook: docs/runbook.md#monitorshardunowned
 
   - name: one worker that is down is a warning
@@ -112,8 +112,8 @@ tests:
         exp_alerts:
           - exp_labels: {job: model-monitor, instance: b, severity: warning}
             exp_annotations:
-              summary: A worker of the model monitor is down or reads nothing
-              description: The others have its work. Its /-/ready and log give the cause.
+              summary: A worker of the model monitor is down or cannot read Kafka
+              description: The other workers have taken over its work. This worker's /-/ready and log give the cause.
               runbook: docs/runbook.md#monitorworkerout
 
   - name: so is one that reads nothing, until none does
@@ -130,8 +130,8 @@ tests:
         exp_alerts:
           - exp_labels: {job: model-monitor, instance: b, severity: warning}
             exp_annotations:
-              summary: A worker of the model monitor is down or reads nothing
-              description: The others have its work. Its /-/ready and log give the cause.
+              summary: A worker of the model monitor is down or cannot read Kafka
+              description: The other workers have taken over its work. This worker's /-/ready and log give the cause.
               runbook: docs/runbook.md#monitorworkerout
       - {alertname: MonitorWorkerOut, eval_time: 11m}
       - alertname: MonitorKafkaUnreachable
@@ -140,7 +140,7 @@ tests:
           - exp_labels: {job: model-monitor, instance: b, severity: critical}
             exp_annotations:
               summary: The model monitor cannot reach Kafka
-              description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
+              description: Metrics and checks are paused. The daemon's log and /-/ready give the cause.
               runbook: docs/runbook.md#monitorkafkaunreachable
 
   - name: checks are stale only on a worker that has long been the evaluator
@@ -159,7 +159,7 @@ tests:
           - exp_labels: {job: model-monitor, instance: b, severity: warning}
             exp_annotations:
               summary: The model monitor last checked its models 55m 0s ago
-              description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+              description: No model alert can fire or resolve until checks resume. Look for errors in the daemon's log.
               runbook: docs/runbook.md#monitorchecksstale
 
   - name: lag adds up over the workers, and a partition that moves counts once
@@ -180,7 +180,7 @@ tests:
           - exp_labels: {job: model-monitor, severity: warning}
             exp_annotations:
               summary: The model monitor is 12k records behind and is not catching up
-              description: Metrics and alerts come late. Look at the daemon's CPU use and commit time.
+              description: Metrics and alerts are delayed. Check the daemon's CPU use and commit time.
               runbook: docs/runbook.md#monitorlagging
       - {alertname: MonitorLagging, eval_time: 19m, exp_alerts: *behind}
 
@@ -200,7 +200,7 @@ tests:
           - exp_labels: {job: model-monitor, severity: warning}
             exp_annotations:
               summary: Kafka deleted 20 records before the model monitor read them
-              description: The metrics of that time lack them for good. Raise the topics' retention.
+              description: These records are permanently missing from the metrics. Increase the topics' retention.
               runbook: docs/runbook.md#monitorlostrecords
       - {alertname: MonitorLostRecords, eval_time: 155m}
 
@@ -222,7 +222,7 @@ tests:
           - exp_labels: {job: model-monitor, receiver: pager, severity: critical}
             exp_annotations:
               summary: The model monitor cannot notify pager
-              description: Its notifications wait until it can. The daemon's log gives the cause.
+              description: Notifications for this receiver are queued and retried. The daemon's log gives the cause.
               runbook: docs/runbook.md#monitorcannotnotify
       - alertname: MonitorCheckFailing
         eval_time: 17m
@@ -230,5 +230,5 @@ tests:
           - exp_labels: {job: model-monitor, model: m, check: drift, severity: warning}
             exp_annotations:
               summary: The check "drift" of m is failing
-              description: Its alerts neither start nor end. The daemon's log has the traceback.
+              description: This check's alerts cannot fire or resolve. The daemon's log has the traceback.
               runbook: docs/runbook.md#monitorcheckfailing

@@ -37,7 +37,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: The model monitor cannot reach Kafka
-              description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
+              description: Metrics and checks are paused. The daemon's log and /-/ready give the cause.
               runbook: docs/runbook.md#monitorkafkaunreachable
 
   - name: lag adds up over partitions, and fires only if it is large and not shrinking
@@ -55,7 +55,7 @@ tests:
           - exp_labels: {instance: stuck, severity: warning}
             exp_annotations:
               summary: The model monitor is 14k records behind and is not catching up
-              description: Metrics and alerts come late. Look at the daemon's CPU use and commit time.
+              description: Metrics and alerts are delayed. Check the daemon's CPU use and commit time.
               runbook: docs/runbook.md#monitorlagging
 
   - name: checks that stop are noticed
@@ -71,7 +71,7 @@ tests:
           - exp_labels: {instance: stopped, severity: warning}
             exp_annotations:
               summary: The model monitor last checked its models 25m 0s ago
-              description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+              description: No model alert can fire or resolve until checks resume. Look for errors in the daemon's log.
               runbook: docs/runbook.md#monitorchecksstale
 
   - name: a receiver that keeps failing fires, and one that failed once does not
@@ -88,7 +88,7 @@ tests:
           - exp_labels: {receiver: pager, severity: critical}
             exp_annotations:
               summary: The model monitor cannot notify pager
-              description: Its notifications wait until it can. The daemon's log gives the cause.
+              description: Notifications for this receiver are queued and retried. The daemon's log gives the cause.
               runbook: docs/runbook.md#monitorcannotnotify
       - {alertname: MonitorCannotNotify, eval_time: 20m}
 
@@ -105,7 +105,7 @@ tests:
           - exp_labels: {instance: stuck, severity: warning}
             exp_annotations:
               summary: The model monitor last checked its models 25m 0s ago
-              description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+              description: No model alert can fire or resolve until checks resume. Look for errors in the daemon's log.
               runbook: docs/runbook.md#monitorchecksstale
 
   - name: a single refused notification is told for an hour
@@ -120,7 +120,7 @@ tests:
           - exp_labels: {receiver: pager, severity: warning}
             exp_annotations:
               summary: pager refused a notification of the model monitor
-              description: That notification is not sent again. The daemon's log names it and gives the cause.
+              description: The notification will not be retried. The daemon's log identifies it and gives the cause.
               runbook: docs/runbook.md#monitornotificationrefused
       - {alertname: MonitorNotificationRefused, eval_time: 70m}
 
@@ -137,7 +137,7 @@ tests:
           - exp_labels: {receiver: "grafana:annotations", severity: warning}
             exp_annotations:
               summary: The model monitor cannot write annotations to Grafana
-              description: They wait until it can. The daemon's log gives the cause.
+              description: The annotations are queued and retried. The daemon's log gives the cause.
               runbook: docs/runbook.md#monitorcannotannotate
 
   - name: commits have to keep failing
@@ -152,7 +152,7 @@ tests:
           - exp_labels: {instance: full, severity: critical}
             exp_annotations:
               summary: The model monitor cannot write its state
-              description: It takes no events until it can. Look at its disk; /-/ready gives the cause.
+              description: The daemon accepts no events until it can write. Check its disk. /-/ready gives the cause.
               runbook: docs/runbook.md#monitorcannotcommit
       - {alertname: MonitorCannotCommit, eval_time: 14m}
 
@@ -167,7 +167,7 @@ tests:
           - exp_labels: {model: m, check: drift, severity: warning}
             exp_annotations:
               summary: The check "drift" of m is failing
-              description: Its alerts neither start nor end. The daemon's log has the traceback.
+              description: This check's alerts cannot fire or resolve. The daemon's log has the traceback.
               runbook: docs/runbook.md#monitorcheckfailing
       - {alertname: MonitorCheckFailing, eval_time: 25m}
 
@@ -183,7 +183,7 @@ tests:
           - exp_labels: {instance: back, severity: warning}
             exp_annotations:
               summary: The system clock of the model monitor has jumped by 2h 0m 0s
-              description: The daemon keeps its own time. Set the clock right, or restart the daemon if it is right now.
+              description: The daemon ignores the jump. Correct the system clock, or restart the daemon if the new time is right.
               runbook: docs/runbook.md#monitorclockjumped
       - {alertname: MonitorClockJumped, eval_time: 12m}
 
@@ -200,7 +200,7 @@ tests:
           - exp_labels: {instance: back, severity: warning}
             exp_annotations: &lost
               summary: Kafka deleted 20 records before the model monitor read them
-              description: The metrics of that time lack them for good. Raise the topics' retention.
+              description: These records are permanently missing from the metrics. Increase the topics' retention.
               runbook: docs/runbook.md#monitorlostrecords
           - {exp_labels: {instance: new, severity: warning}, exp_annotations: *lost}
       - {alertname: MonitorLostRecords, eval_time: 4h10m}
@@ -217,7 +217,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
-              summary: The model monitor has refused events of KServe's logger
-              description: The logger does not send them again, so the metrics lack them for good.
+              summary: The model monitor has refused events from KServe's logger
+              description: The logger does not retry, so these events are permanently missing from the metrics.
               runbook: docs/runbook.md#monitorrefuseskserveevents
       - {alertname: MonitorRefusesKServeEvents, eval_time: 25m}

@@ -12,7 +12,7 @@ from monitor.runtime.cluster import worker
 from tests.driver import alike
 from tests.running import parse_series
 from tests.services.prometheus import CONFIG, Prometheus
-from tests.system.dashboards.test_queries import OF_A_CLUSTER, of_demo
+from tests.system.dashboards.test_queries import NOT_IN_THE_DEMO, OF_A_CLUSTER, of_demo
 from tests.system.dashboards.viewer import DASHBOARDS, Viewer, asks_history, panels_of, placeholder_query
 from tests.system.deploy.tools import check
 
@@ -77,7 +77,7 @@ def answer(viewer, expr):
 
 @pytest.mark.parametrize("name", DASHBOARDS)
 def test_every_query_gives_what_it_does_for_one_daemon(views, name):
-    for panel in (panel for panel in panels_of(DASHBOARDS[name]) if panel["title"] not in OF_A_CLUSTER):
+    for panel in (panel for panel in panels_of(DASHBOARDS[name]) if panel["title"] not in NOT_IN_THE_DEMO):
         viewers = [of_demo(view, name, panel["title"]) for view in views]
         for target in (each for each in panel["targets"] if not asks_history(each)):
             single, cluster = (answer(viewer, target["expr"]) for viewer in viewers)

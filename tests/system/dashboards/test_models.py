@@ -204,7 +204,7 @@ def test_names_stay_text(view, moment):
 def test_what_a_model_lacks_is_empty_and_not_zero(view):
     scoreless, unlabelled = (view("classification", model=name) for name in ("scoreless", "unlabelled"))
     assert scoreless.panel("Confusion matrix").latest
-    for title in ("AUC", "ROC curve", "Calibration curve", "Thresholds", "Against its baseline"):
+    for title in ("AUC", "ROC curve", "Calibration curve", "Thresholds", "Change from baseline"):
         assert scoreless.panel(title).visible == {}, title
     for title in ("Main metric", "Accuracy", "Confusion matrix"):
         assert unlabelled.panel(title).latest == {}, title

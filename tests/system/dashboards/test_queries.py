@@ -25,11 +25,13 @@ MULTICLASS = {"Classes", "Commonest mistakes"}
 OF_A_FORECAST = {"Pinball", "Interval coverage", "Interval width", "Coverage against its nominal level"}
 OF_A_CLUSTER = {"Workers", "Shards without an owner", "Events read by worker", "Lag by shard"}
 """The demo has nothing for these; test_cluster.py has."""
+NOT_IN_THE_DEMO = OF_A_CLUSTER | {"Unpaired and refused KServe events"}
+"""test_without_results.py has series for the KServe panel."""
 PANELS = [
     (name, panel)
     for name, dashboard in DASHBOARDS.items()
     for panel in panels_of(dashboard)
-    if panel["title"] not in OF_A_CLUSTER
+    if panel["title"] not in NOT_IN_THE_DEMO
 ]
 
 

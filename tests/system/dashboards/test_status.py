@@ -22,7 +22,7 @@ def test_each_model_has_its_state_and_the_worst_come_first(view, moment, colours
     table = viewer.panel("Models")
     states = dict(zip(table["Model"], table.rows("State", of="texts"), strict=True))
     assert states.keys() == {*moment.report["models"], *moment.other["models"]}
-    wanted = {"fraud": "Critical alert", "eta": "Warning", "silent": "No traffic", "unlabelled": "Labels lacking"}
+    wanted = {"fraud": "Critical alert", "eta": "Warning", "silent": "No traffic", "unlabelled": "Labels missing"}
     wanted |= {"patient": "No mature labels"}
     wanted |= {"scoreless": "Baseline incomplete", "delivery": "No alert", "picks": "No alert"}
     assert {model: states[model][0] for model in wanted} == wanted
@@ -94,12 +94,12 @@ def test_drift_is_ranked_against_the_limit(view, moment, colours):
     fields |= {(of, ""): version[f"{of}_drift"] for of in ("prediction", "label")}
     ranked = sorted(fields.items(), key=lambda each: -each[1]["distance"] / each[1]["limit"])
     viewer = view("drift", model="fraud")
-    table = viewer.panel("Ranked by distance against the limit")
-    assert table.rows("Of", "Feature", "Distance", "Limit", "PSI", "KS") == [
+    table = viewer.panel("Fields ranked by drift")
+    assert table.rows("Kind", "Feature", "Distance", "Limit", "PSI", "KS") == [
         (*name, *(found[key] for key in ("distance", "limit", "psi", "ks"))) for name, found in ranked
     ]
     painted = [colours["red" if found["drifted"] else "green"] for _, found in ranked]
-    assert table.fields["Distance over limit"]["colours"] == painted
+    assert table.fields["Distance / limit"]["colours"] == painted
     assert viewer.options["feature"] == [name for (of, name), _ in ranked if of == "feature"]
     drifted = sum(found["drifted"] for found in version["drift"].values())
     assert viewer.panel("Drifted features").status == (str(drifted), colours["orange"])
@@ -132,11 +132,16 @@ def test_a_column_keeps_its_heading_when_the_others_have_no_data(view, empty_fra
 
 def test_a_decided_experiment(view, moment, colours):
     result, viewer = moment.report["experiments"]["picks-v2"], view("experiments", model="picks")
-    good = {"Verdict": "Winner", "Guardrails broken": "0", "Sample ratio": "As planned", "Time left": "Decided"}
+    good = {
+        "Verdict": "Challenger wins",
+        "Guardrails broken": "0",
+        "Sample ratio": "As planned",
+        "Time left": "Decided",
+    }
     assert {title: viewer.panel(title).status for title in good} == {
         title: (text, colours["green"]) for title, text in good.items()
     }
-    assert viewer.panel("Winner")["arm"] == [result["winner"]] == ["v2"]
+    assert viewer.panel("Winning arm")["arm"] == [result["winner"]] == ["v2"]
 
     table, compared = viewer.panel("Each challenger against the control"), result["arms"]["v2"]
     keys = ("control", "value", "difference", "low", "high", "relative", "p", "n")
@@ -160,7 +165,7 @@ def test_an_invalid_experiment(view, colours):
     viewer = view("experiments", model="shelf")
     assert viewer.panel("Verdict").status == ("Invalid", colours["red"])
     assert viewer.panel("Sample ratio").status == ("Mismatch", colours["red"])
-    assert viewer.panel("Winner")["arm"] == ["None"]
+    assert viewer.panel("Winning arm")["arm"] == ["None"]
     assert viewer.panel("Guardrails broken").latest == {}
     assert viewer.panel("Arms").rows("Share", "Planned", of="texts") == [("50.0%", "90.0%"), ("50.0%", "10.0%")]
 
@@ -169,7 +174,7 @@ def test_the_monitors_health(view, moment, colours):
     viewer = view("health")
     assert [viewer.panel(title).status for title in ("Monitor", "Kafka")] == [("Up", colours["green"])] * 2
     assert viewer.panel("Backlog").status == ("0", colours["green"])
-    assert viewer.panel("Undelivered").status[1] == colours["red"]
+    assert viewer.panel("Undelivered notifications").status[1] == colours["red"]
     assert len(viewer.panel("Lag by partition").fields) == 3
     assert viewer.panel("Reject reasons").rows() == list(moment.other["events"]["rejected_by_reason"].items())
     delays = viewer.panel("Label delay").latest

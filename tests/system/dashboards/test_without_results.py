@@ -1,4 +1,4 @@
-"""What panels show where there is no result. A real Prometheus is loaded with a few made-up series."""
+"""What panels show in cases that the demo lacks. A real Prometheus is loaded with a few made-up series."""
 
 import pytest
 import yaml
@@ -9,10 +9,26 @@ from tests.system.deploy.tools import check
 
 END = 1_700_000_000 // 7200 * 7200 + 3600
 CURVES = ("ROC curve", "Precision-recall curve", "Calibration curve")
+DECIDED = {
+    "gain": ("b", {"b": "better", "c": "worse"}),
+    "loss": ("a", {"b": "worse", "c": "worse"}),
+    "over budget": ("b", {"c": "worse"}),
+}
+"""Each experiment's winner, and the comparisons that it exports. The arms are the control a, and b and c."""
 
 
 def samples(age):
-    """A multiclass model with two experiments. One of them was found to be invalid a minute ago."""
+    """A multiclass model that reads KServe's logger. Its experiment `skewed` was found to be invalid a minute ago."""
+    yield 'lone_halves_total{model="m",half="request"}', 2 * (240 - age)
+    yield 'kserve_refusals_total{code="503"}', 3 * (240 - age)
+    for name, (winner, verdicts) in DECIDED.items():
+        of = f'model="m",experiment="{name}"'
+        yield f'experiment_verdict{{{of},verdict="winner"}}', 1
+        yield f'experiment_verdict{{{of},verdict="running"}}', 0
+        yield f'experiment_winner{{{of},arm="{winner}"}}', 1
+        yield from ((f'experiment_predictions{{{of},arm="{arm}"}}', 100) for arm in "abc")
+        for arm, verdict in verdicts.items():
+            yield f'experiment_metric_verdict{{{of},arm="{arm}",metric="f1",role="decides",verdict="{verdict}"}}', 1
     yield 'model_info{model="m",task="multiclass"}', 1
     yield 'window_predictions{model="m",version="a",window="1h",basis="provisional"}', 100
     for name, is_invalid in {"sound": False, "skewed": age < 60}.items():
@@ -29,7 +45,7 @@ def samples(age):
 @pytest.fixture(scope="module")
 def open_dashboard(grafana, promtool, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
-    lines = (f"model_monitor_{key} {value} {END - age}\n" for age in range(240, -1, -30) for key, value in samples(age))
+    lines = (f"model_monitor_{key} {value} {END - age}\n" for age in range(240, -1, -10) for key, value in samples(age))
     (folder / "history").write_text("".join(lines) + "# EOF\n")
     check(promtool, "tsdb", "create-blocks-from", "openmetrics", folder / "history", folder / "data")
     prometheus = Prometheus(folder, "127.0.0.1:1")
@@ -58,6 +74,18 @@ def test_an_invalid_experiment_shows_no_verdict_and_no_earlier_interval(open_das
     for title in ("$version minus the control", "Guardrails", "Guardrails broken"):
         assert (bool(sound.panel(title).latest), skewed.panel(title).latest) == (True, {}), title
     assert skewed.panel("Each challenger against the control").rows("Verdict", of="texts") == [("Invalid",)] * 2
+
+
+def test_the_verdict_says_which_side_has_won(open_dashboard, grafana):
+    shown = {name: open_dashboard("experiments", experiment=name).panel("Verdict").status for name in DECIDED}
+    assert shown["gain"] == ("Challenger wins", grafana("colour", "green"))
+    assert shown["loss"] == ("Control wins", grafana("colour", "orange"))
+    assert shown["over budget"][0] == "See Winning arm"
+
+
+def test_the_kserve_panel_shows_unpaired_and_refused_events_per_second(open_dashboard):
+    shown = open_dashboard("health").panel("Unpaired and refused KServe events")
+    assert shown.latest == pytest.approx({"m unpaired requests": 2, "refused with HTTP 503": 3})
 
 
 @pytest.mark.parametrize("name", DASHBOARDS)
