@@ -6,7 +6,7 @@ const Ticks = (() => {
   const TIME_STEPS = [
     ...[SECOND, MINUTE].flatMap((unit) => [1, 2, 5, 10, 15, 30].map((count) => count * unit)),
     ...[1, 2, 3, 6, 12].map((count) => count * HOUR),
-    ...[1, 2, 7, 14].map((count) => count * DAY),
+    ...[1, 2, 3, 7, 14].map((count) => count * DAY),
   ];
   const MONTH_NAMES = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(" ");
 
