@@ -32,7 +32,7 @@ class MetricSettings(Section):
     weight: Expression | None = None
     """A SQL expression that weights each prediction, such as `amount`. It is multiplied by the model's `weight`."""
     better: Better | None = None
-    """Whether `higher` or `lower` is better. A metric that says so is watched for drops."""
+    """Whether `higher` or `lower` is better. If this is set, the metric is checked for drops."""
 
     _definition: Definition | None = None
 

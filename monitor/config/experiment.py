@@ -42,26 +42,26 @@ class ExperimentSettings(Section):
     control: Name
     """The arm that the others are compared with."""
     metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1, max_length=MAX_METRICS)]
-    """The metrics to compare. The first decides the experiment, and the rest are guardrails."""
+    """The metrics to compare. The first metric decides the experiment, and the others are guardrails."""
     split: dict[Name, Positive] = Field({}, max_length=MAX_ARMS)
-    """Each arm's planned share of the traffic, on any scale. This names the arms, and turns on the sample-ratio
-    check."""
+    """Each arm's planned share of the traffic, on any scale, such as `{a: 90, b: 10}`. This names the arms, and turns
+    on the sample-ratio check."""
     arms: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_ARMS - 1)] = ()
-    """The arms to compare with the control, without the sample-ratio check. By default, every other arm that turns
-    up."""
+    """The arms to compare with the control. Use this instead of `split` if you want no sample-ratio check. By default,
+    every arm that appears in the traffic."""
     paired: bool = False
     """Whether every version scores the same ids, as in a shadow deployment."""
     alpha: Annotated[float, Field(ge=1e-9, le=0.5)] = 0.05
     """The maximum chance of any false verdict, over all arms, metrics and interim analyses."""
     min_effect: Positive | None = None
-    """The smallest difference in the first metric that matters, in its own unit. It allows the verdict `equivalent`,
-    and makes the test quickest near that size."""
+    """The smallest difference in the first metric that matters to you, in the metric's unit. It enables the verdict
+    `equivalent`, and tunes the test to decide fastest for effects of about this size."""
     min_duration: Duration = 0
-    """There is no verdict until the arms have run side by side for this much mature time, to within 1%. Use whole
-    weeks."""
+    """The minimum time that the arms must run side by side before there is a verdict. Only mature traffic counts, and
+    the time is measured to within 1%. Use whole weeks."""
     cap: dict[Name, Positive] = Field({})
-    """Clips each case of a metric to a maximum size, as in `{revenue: 500}`. For `values`, `mse`, `mae`, `mape`,
-    `log_loss` and the custom metrics that are numbers."""
+    """The maximum absolute value of one case of a metric, such as `{revenue: 500}`. Larger cases are clipped. It works
+    for `values`, `mse`, `mae`, `mape`, `log_loss` and numeric custom metrics."""
     covariates: Covariates = Field({})
     """For a metric, a numeric field of the prediction that was known before the experiment, as in `{revenue:
     prior_revenue}`. The test removes the variance that the field explains, and so decides sooner."""

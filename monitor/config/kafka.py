@@ -22,7 +22,7 @@ from monitor.config.source import Topics
 
 class SchemaRegistry(Section):
     url: SecretUrl
-    """The registry's URL. It may hold `USER:PASSWORD@`."""
+    """The registry's URL. It may include `USER:PASSWORD@`."""
     ca_file: FilePath | None = None
     """The file with a private CA's certificate, in PEM format."""
     oauth: bool = False
@@ -54,19 +54,20 @@ class KafkaSettings(Section):
     group: Name = "model-monitor"
     """The consumer group whose offsets the daemon sets, so that tools can show its lag."""
     start: Literal["earliest", "latest"] | int = "earliest"
-    """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
-    such as `6h`. A model that is added later starts there too, at most `wait` + `grace` + `baseline` back."""
+    """Where to start reading a newly configured topic: `earliest`, `latest`, or a duration such as `6h` before now. A
+    model that you add later starts there too, but goes back at most `wait` + `grace` + `baseline`."""
     client: Literal["kafka-python", "confluent"] = "kafka-python"
-    """The library that reads Kafka: `kafka-python`, or `confluent`, which takes less CPU. `confluent` needs the extra
-    of that name, and is for a single daemon."""
+    """The library that reads Kafka: `kafka-python`, or `confluent`, which uses less CPU. `confluent` requires the extra
+    `confluent`, and does not work in a cluster."""
     options: dict[str, Any] = Field({}, repr=False)
-    """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
+    """Options for the Kafka consumer, such as TLS and SASL settings. Use the option names of the chosen `client`."""
     oauth: OAuthSettings | None = None
-    """Logs in with OAuth client credentials, under either client."""
+    """Logs in with OAuth client credentials. It works with both clients."""
     msk_iam: MskIamSettings | None = None
-    """Logs in to Amazon MSK with IAM, under either client. It needs the extra `msk`."""
+    """Logs in to Amazon MSK with IAM. It works with both clients, and requires the extra `msk`."""
     schema_registry: SchemaRegistry | None = None
-    """A Confluent Schema Registry, for Avro, Protobuf, or JSON under a schema. Give its URL alone, or its keys."""
+    """A Confluent Schema Registry, for Avro, Protobuf, or JSON with a schema. Give its URL, or a mapping of its
+    settings."""
 
     @property
     def servers(self) -> list[str]:

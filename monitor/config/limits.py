@@ -63,17 +63,17 @@ class Limit(Section):
     above: float | None = None
     """The alert fires when the metric is over this. Give `below`, `above` or both."""
     window: PeriodName | None = None
-    """The window to measure over, which may be any whole number of buckets. By default the shortest of `windows`, and
-    for a fairness ratio each of them."""
+    """The window to measure over. It may be any whole number of buckets. By default the shortest of `windows`. A
+    fairness ratio is by default measured over all of `windows`."""
     segment: _Segment = Field({}, max_length=1)
-    """`country` watches each value of that segment, and `country=BR` watches one. Crossed segments work alike:
-    `country/device` or `country/device=BR/iOS`. By default all traffic, and for a fairness ratio each group of each
-    field of `fairness`."""
+    """`country` checks each value of that segment, and `country=BR` checks one value. Crossed segments are written
+    `country/device` or `country/device=BR/iOS`. By default the limit applies to all traffic, or for a fairness ratio to
+    every group under `fairness`."""
     basis: Basis = "mature"
     """Which window is measured: the latest `mature` one, or the `provisional` one that ends now and whose labels are
     incomplete. A metric that needs no labels is always measured up to now."""
     min_n: Annotated[int, Field(ge=1)] = 30
-    """The minimum number of cases that the metric must rest on. For recall, the cases are the positives."""
+    """The minimum number of cases that the metric must be based on. For recall, the cases are the positives."""
     # The name `lasting` is stored, in the settings that the workers of a cluster compare.
     lasting: Duration = Field(0, alias="for")
     """How long the limit must stay breached before the alert fires."""

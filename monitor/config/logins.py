@@ -16,7 +16,7 @@ class OAuthSettings(Section):
     client_id: Name
     """The id of the client that the identity provider has registered."""
     client_secret: SecretStr
-    """That client's secret."""
+    """The client's secret."""
     scope: Annotated[tuple[_Text, ...], BeforeValidator(as_list)] = ()
     """The scope to ask for, or a list of scopes."""
     audience: _Text | None = None

@@ -72,8 +72,8 @@ class ModelSettings(Section):
     scores: Scores = "probability"
     """The scale of a binary model's scores: `probability`, `unbounded`, or a range such as `[0, 1000]`."""
     threshold: dict[str, float] = Field(None, validate_default=True)
-    """A binary model's score at or above this is positive. By default 0.5. It can be set by version: `{v1: 0.5, v2:
-    0.8, default: 0.6}`."""
+    """A binary model predicts the positive class if the score is at or above this threshold. By default 0.5. It can be
+    set per version: `{v1: 0.5, v2: 0.8, default: 0.6}`."""
     beta: Annotated[float, Field(gt=0, le=1000)] | None = None
     """For a binary model, also find the threshold with the best F-beta for this beta."""
     costs: Costs | None = None
@@ -85,17 +85,19 @@ class ModelSettings(Section):
     """The names of the classes. For a binary model `[negative, positive]`, by default 0 and 1. Required for a
     multiclass model."""
     k: Cutoffs = ()
-    """The cut-offs of the top-k metrics. For a ranking model by default `[5, 10]`. For a multiclass model by default
-    those of `[2, 3, 5]` that are below the number of classes."""
+    """The cut-offs of the top-k metrics. The default is `[5, 10]` for ranking. For a multiclass model it is
+    `[2, 3, 5]`, keeping only cut-offs below the number of classes."""
     quantiles: QuantileLevels = ()
-    """The quantiles that a regression model forecasts, such as `[0.1, 0.5, 0.9]`. A prediction has them as `quantiles`,
-    a list in this order or a mapping, or as the fields `p10`, `p50` and `p90`. The field of 0.025 is `p2_5`."""
+    """The quantiles that a regression model forecasts, such as `[0.1, 0.5, 0.9]`. A prediction gives them in
+    `quantiles`, as a list in this order or as a mapping, or in the fields `p10`, `p50` and `p90`. The field for 0.025
+    is `p2_5`."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
-    """The inputs to watch for drift and to search for an alert's suspects, each with its kind: `{amount: numeric,
-    device: categorical, text: embedding}`. An [embedding](checks.md#embeddings) is a list of up to 4,096 numbers."""
+    """The model's inputs, each with its kind: `{amount: numeric, device: categorical, text: embedding}`. They are
+    checked for drift, and searched for the cause of an alert. An [embedding](checks.md#embeddings) is a list of up to
+    4,096 numbers."""
     fairness: Fairness = Field({})
-    """For a binary model, the fields whose groups are compared, each with the reference group that the others are held
-    against: `{sex: M}`, or for a crossed field `{sex/race: M/White}`. Each field is also one of the `segments`."""
+    """For a binary model, the fields whose groups are compared, each with its reference group. `{sex: M}` compares
+    every other group with `M`. A crossed field is written `{sex/race: M/White}`. Each field also becomes a segment."""
     segments: Annotated[dict[Name, Segment], BeforeValidator(as_segment_mapping)] = Field(
         {}, max_length=MAX_SEGMENTS, validate_default=True
     )
@@ -107,8 +109,8 @@ class ModelSettings(Section):
     """Custom metrics, each the weighted mean of a SQL expression: `{dollar_recall: {mean: "predicted = 1", where:
     "label = 1", weight: amount, better: higher}}`."""
     weight: Name | None = None
-    """The path of a number that says how many cases a row stands for, on the prediction or on its outcome. If both have
-    one, the outcome's counts. A row with neither has the weight 1."""
+    """The path of a field that says how many cases a row represents. It may be on the prediction or on the outcome, and
+    the outcome's weight takes precedence. A row without a weight counts as 1."""
     covariate_fields: SkipJsonSchema[tuple[str, ...]] = Field((), exclude=True)
     """Not a setting: `Settings` fills in the fields that the model's experiments name under `covariates`."""
     fields: Fields = Field({})
@@ -126,7 +128,7 @@ class ModelSettings(Section):
     reference: dict[Name, FilePath] = Field({})
     """A labelled hold-out file, or one for each version. It also serves as the baseline."""
     labels: Labels = Labels()
-    """When labels come, and what their absence means."""
+    """How long to wait for labels, how to join them, and what a missing label means."""
     bucket: Period | None = None
     """The time resolution of metrics and history. By default `1m`."""
     check_every: Period | None = None
@@ -136,18 +138,19 @@ class ModelSettings(Section):
     )
     """The lengths of the sliding windows, each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
     baseline: Period | None = None
-    """How much of the model's first traffic is used to learn what is normal. By default `7d`."""
+    """The length of the period, at the start of the model's traffic, from which the daemon learns what is normal. By
+    default `7d`."""
     expect_every: Period | None = None
     """The longest normal gap between predictions, for example between the runs of a batch model. By default it is
     learned."""
     retention: Period = 90 * DAY
     """How long history is kept."""
     rows: RowSettings = RowSettings()
-    """The joined rows that are kept for investigating incidents, with their ids and the configured fields. `off` keeps
-    none. By default they are `on`, unless the daemon listens beyond loopback with no `token`."""
+    """Whether and how to store joined rows, with their ids and configured fields, for investigating incidents. `off`
+    stores none. The default is `on`, unless the daemon listens beyond loopback without a `token`."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
-    """The maximum number of Prometheus series that the model exports. Setting it also keeps a daemon with over
-    50 models from abridging the model's thin windows."""
+    """The maximum number of Prometheus series that the model exports. A daemon with over 50 models exports fewer series
+    for windows with few labels, except for models that set this key."""
     checks: Checks = Checks()
     """The settings of the automatic alerts."""
     alerts: tuple[Limit, ...] = Field((), max_length=MAX_ALERTS)

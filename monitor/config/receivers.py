@@ -30,7 +30,7 @@ class GrafanaSettings(Section):
     kind: ClassVar[str] = "grafana"
 
     url: SecretStr
-    """Grafana's root URL, with its sub-path if it has one. It may hold `USER:PASSWORD@`."""
+    """Grafana's root URL, with its sub-path if it has one. It may include `USER:PASSWORD@`."""
     token: SecretStr | None = None
     """The token of a service account with the Editor role."""
     ca_file: FilePath | None = None
@@ -85,16 +85,17 @@ class Receiver(Section):
     """The receiver's name, in letters, digits, `_`, `.` and `-`. By default its kind and a short hash of its URL, such
     as `webhook-3fa9c1`."""
     webhook: SecretUrl | None = None
-    """A URL that is sent the same body as Alertmanager's webhooks send (version 4)."""
+    """A URL to post notifications to, in the format of Alertmanager's webhooks (version 4)."""
     alertmanager: SecretUrl | None = None
     """The URL of an Alertmanager. For a cluster of Alertmanagers, give each member an entry."""
     apprise: SecretStr | None = None
     """An Apprise URL, for Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists the forms of these
     URLs."""
     match: Match = Field({})
-    """The receiver gets only the alerts that have all of these labels: a model's tags, `model`, `severity`, `alert`,
-    `version`, `metric`, `feature`, `experiment`, `file`, `segment` (the field) and `value`. A list means any of its
-    entries, and `*` stands for any characters. By default it gets every alert."""
+    """Sends this receiver only the alerts that match all of these labels, such as `{team: risk}`. The labels are a
+    model's tags, `model`, `severity`, `alert`, `version`, `metric`, `feature`, `experiment`, `file`, `segment` (the
+    field) and `value`. A list matches any of its entries, and `*` is a wildcard. By default the receiver gets every
+    alert."""
 
     @property
     def kind(self) -> Kind:

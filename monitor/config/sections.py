@@ -43,20 +43,21 @@ DEFAULT_BASELINE = 7 * DAY
 
 class Checks(Section):
     sensitivity: Literal["low", "normal", "high"] = "normal"
-    """How readily the checks alert: `low`, `normal` or `high`. `low` doubles each tolerance and asks for more evidence.
-    `high` halves each tolerance and asks for less. The tolerances of label coverage and the limits on silence do not
-    change."""
+    """How readily the checks alert: `low`, `normal` or `high`. `low` doubles each tolerance and requires more evidence.
+    `high` halves each tolerance and requires less evidence. It does not change the tolerances for label coverage, or
+    how long events may be absent."""
     metrics: Names | None = None
     """The metrics whose drops raise an alert. By default the task's watched metrics, and each of `values`."""
     features: Names | None = None
-    """The features that raise `FeatureDrift` for any drift from the baseline, however slow. The others then raise only
-    `FeatureBroken`. By default every feature raises it, but only for a sudden change."""
+    """The features that raise `FeatureDrift` for any drift from the baseline, even slow drift. If you set this, other
+    features raise only `FeatureBroken`. By default every feature raises `FeatureDrift`, but only for a sudden
+    change."""
     disable: Annotated[tuple[Automatic, ...], BeforeValidator(as_list)] = ()
-    """The automatic alerts to turn off, by name. With both `NoOutcomes` and `LabelCoverageDrop` off, metric alerts are
-    no longer held back while labels are missing."""
+    """The names of automatic alerts to turn off. If you turn off both `NoOutcomes` and `LabelCoverageDrop`, metric
+    alerts are no longer put on hold while labels are missing."""
     resolve_after: Duration | None = None
-    """How long the data must be normal before an alert resolves. By default 4 times the shortest window, but at most
-    `1h`. If that window is longer than an hour, it is that window, up to `24h`."""
+    """How long the data must be normal before an alert resolves. By default 4 times the shortest window, up to `1h`. If
+    the shortest window is longer than an hour, the default is its length, up to `24h`."""
 
     @property
     def tolerance_factor(self) -> float:
@@ -146,22 +147,23 @@ class Labels(Section):
     wait: Period = 7 * DAY
     """How long after a prediction its outcome still counts."""
     grace: Duration = DAY
-    """How long after the end of `wait` an outcome that happened in time may still be delivered."""
+    """Extra time for delivery. An outcome that happened within `wait` still counts if it arrives up to this long after
+    `wait` has ended."""
     mature_after: int | None = None
-    """The age of a prediction at which its labels are taken as complete, at most `wait`. By default `auto`, which
-    learns that age."""
+    """The age at which a prediction's labels are assumed to be complete. It cannot exceed `wait`. The default, `auto`,
+    learns the age from the labels' delays."""
     absent: Literal["unknown", "negative"] = "unknown"
-    """What it means if a prediction has no outcome by `wait`: `unknown`, or `negative` for the negative class (in
-    ranking, that nothing was relevant)."""
+    """What it means if a prediction has no outcome after `wait`: its label is `unknown`, or is `negative`. For ranking,
+    `negative` means that no item was relevant."""
     join_on: Literal["id", "unit"] = "id"
-    """How an outcome finds its predictions: by `id`, or by `unit` and time. With `unit`, an outcome applies to its
-    unit's predictions of the `wait` before it, and needs no `id`. `wait` must then be given."""
+    """How outcomes are matched to predictions: by `id`, or by `unit` and time. With `unit`, an outcome needs no `id`,
+    and applies to its unit's predictions from the preceding `wait`. You must then set `wait`."""
     applies_to: Literal["all", "latest"] = "all"
     """With `join_on: unit`, which of those predictions an outcome applies to: `all`, or the `latest` of each
     version."""
     possible_where: Filter = Field({})
-    """The predictions that can get a label, written as `where` is: `{action: [allow, holdout]}`. Any other prediction
-    counts in traffic and drift, and is neither a negative nor a missing label."""
+    """A filter for the predictions that can get a label, such as `{action: [allow, holdout]}`. It has the syntax of
+    `where`. Other predictions count in traffic and drift, but not as negatives or as missing labels."""
 
     @field_validator("mature_after", mode="before", json_schema_input_type=Literal["auto"] | Duration | None)
     @classmethod
@@ -188,7 +190,7 @@ class Labels(Section):
 
 class RowSettings(Section):
     per_day: Annotated[int, Field(ge=0, le=10**9)] = 100_000
-    """The most rows to keep of each day's predictions. A day with more keeps a sample. 0 keeps none."""
+    """The maximum number of rows stored per day of predictions. A busier day is sampled. 0 stores none."""
     keep: Period | None = None
     """How long a day's rows are kept after its end. By default `labels.wait` + `labels.grace` + the longest window +
     `14d`."""
@@ -203,7 +205,7 @@ class Costs(Section):
 
 class Segment(Section):
     max: Annotated[int, Field(ge=1, le=5000)] = 100
-    """How many values get metrics of their own. The rest are pooled as `__other__`."""
+    """The maximum number of values that get their own metrics. Other values are pooled as `__other__`."""
 
 
 class Value(Section):

@@ -70,8 +70,8 @@ Part of the password could then be mistaken for the host, and be shown.
 
 class ClusterSettings(Section):
     shards: int = Field(16, ge=1, le=MAX_SHARDS)
-    """The number of parts that ids are divided into, which is also the maximum number of workers that can join events.
-    It is fixed at the first start."""
+    """The number of shards that ids are divided into. At most this many workers can share the join. It cannot be
+    changed after the first start."""
     topic: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """The topic that carries events between the workers, with one partition for each shard. By default `kafka.group`
     followed by `-shards`."""
@@ -96,26 +96,27 @@ class Settings(Section):
     listen: HostAndPort = DEFAULT_ADDRESS
     """The `host:port` on which the daemon serves HTTP."""
     kserve_listen: HostAndPort | None = None
-    """A second `host:port` for [KServe's logger](platforms.md#kserve), which cannot send the token. It takes that
-    logger's events from anyone who can reach it, and serves nothing else. By default there is none."""
+    """A second `host:port` for [KServe's logger](platforms.md#kserve), which cannot send the token. Anyone who can
+    reach this port can send KServe events to it. It serves nothing else. By default it is off."""
     url: str | None = None
     """The URL at which people reach the daemon, such as `https://monitor.example.com`. Notifications link to it, and
     requests may name it as their `Host` and `Origin`. By default `listen`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     """The folder for the database, or a `postgresql://` URL."""
     rows_disk: int = Field("10GB", validate_default=True)
-    """The most disk space that the rows of all models may take, such as `500MB`. Beyond it, the oldest are deleted."""
+    """The maximum disk space for the stored rows of all models, such as `500MB`. Beyond it, the oldest rows are
+    deleted."""
     token: SecretStr | None = None
-    """A bearer token that every `POST` and `DELETE` must send, and every request for the contents of events."""
+    """A bearer token. It is required for sending events, making changes and reading the contents of events."""
     token_guards: Literal["changes", "everything"] = "changes"
-    """What the token protects: `changes`, or `everything`, with which reading metrics and reports needs the token
-    too."""
+    """What the token protects: `changes` or `everything`. With `everything`, reading metrics and reports requires the
+    token too."""
     kafka: KafkaSettings | None = None
     """The connection to Kafka. Without it, events come over HTTP only."""
     include: FilePatterns = ()
     """More files, each with `models` and `experiments`: a list of paths or patterns, such as `[models/*.yml]`."""
     defaults: dict[str, Any] = Field({}, repr=False)
-    """Settings for every model. Mappings merge, and the model's own value wins."""
+    """Default settings for every model. Mappings are merged, and a model's own value takes precedence."""
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(as_mapping)] = Field(
         {}, max_length=MAX_MODELS, validate_default=True
     )
@@ -129,7 +130,8 @@ class Settings(Section):
     grafana: GrafanaSettings | None = None
     """A Grafana to write annotations to."""
     cluster: ClusterSettings | None = None
-    """Shares the work among several daemons. Leave it out for a single daemon. `{}` takes every default."""
+    """Shares the work among several daemons. Write `{}` for a cluster with default settings. Omit it for a single
+    daemon."""
 
     @property
     def files(self) -> FileStatus:

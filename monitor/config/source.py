@@ -89,13 +89,12 @@ class Source(Section):
     topics: Topics = ()
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
-    """The envelope around each event: `plain` (none), `cloudevents` or `debezium`. Predictions may also be a
-    [serving platform's](platforms.md) log: `kserve`. `sagemaker` is data capture for predictions, and ground truth for
-    outcomes."""
+    """The format of the messages: `plain`, `cloudevents`, `debezium`, or the log of a [serving platform](platforms.md).
+    `kserve` is for predictions only. `sagemaker` reads data capture as predictions, and ground truth as outcomes."""
     each: Name | Literal[False] | None = None
-    """The path of a list in the message, each element of which is one event. Other paths then start at the element.
-    `$message.` reaches the rest of the message, and `$element` is the element itself. `false` says that a message is
-    one event, even where a path reads only the first entry of a list."""
+    """The path of a list in the message. Each element is one event, and other paths start at the element. Use
+    `$message.` for the message's other fields, and `$element` for the element itself. `false` treats each message as
+    one event, even if a path reads only the first entry of a list."""
     columns: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_COLUMNS)] = ()
     """Names for the values of a row that is a list or a single value, in order, such as `[amount, age]`."""
     where: Filter = Field({})
