@@ -21,7 +21,7 @@ BLOCKS = [block for page, block in found_in_pages(r"```sh\n(.*?)```") if page.na
 LINES = [line for block in BLOCKS for line in block.replace("\\\n", "").splitlines()]
 OURS = [line for line in dict.fromkeys(LINES) if line.startswith(("model-monitor ", "curl "))]
 NEEDING_MORE = re.compile(
-    r"model-monitor (run|move|backup|grafana|silence remove|check .*--topics|.*(s3://|--follow)|init)"
+    r"model-monitor (run|demo|move|backup|grafana|silence remove|check .*--topics|.*(s3://|--follow)|init)"
 )
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~{\[]")
 SIZE = 400
