@@ -12,7 +12,7 @@ from monitor.core.times import iso
 from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import Summary
 from monitor.report.summaries import Summaries
-from monitor.rows.fields import NumberField, TextField, fields_of
+from monitor.rows.fields import NumberField, TextField, built_in_names, fields_of
 from monitor.rows.filters import unknown_field
 from monitor.rows.groups import GroupField, Groups, find_groups
 from monitor.rows.scan import RowQuery, RowSource, Scan
@@ -62,10 +62,11 @@ def measure_slice(view: ModelView, source: RowSource, query: SliceQuery) -> Slic
         references = _reference_groups(view.settings.fairness, query.by, groups)
         view = replace(view, task=replace(view.task, reference_groups=references))
     summaries, notes = [], []
+    is_by_version = any(field.name == built_in_names(source.settings)["version"] for field in by)
     for at, scan in enumerate(scans):
         own, versions = _summaries(view, source, scan, groups.of_rows[at] if by else None, len(groups.values))
         summaries.append(own)
-        said = scan.notes if "version" in query.by else [*scan.notes, *_pooled_versions(versions)]
+        said = scan.notes if is_by_version else [*scan.notes, *_pooled_versions(versions)]
         notes += [f"Against: {note}" if at else note for note in said if note not in notes]
     answer: list[SliceGroup] = [
         {"by": dict(zip(query.by, values, strict=True)), "summary": summary, "against": next(iter(against), None)}
@@ -90,8 +91,6 @@ def _group_fields(source: RowSource, query: SliceQuery) -> list[GroupField]:
         raise UserError("by: give one field, or two different fields.")
     if not 1 <= query.limit <= MAX_GROUPS:
         raise UserError(f"limit: a slice has from 1 to {MAX_GROUPS:,} groups.")
-    if query.step and "ts" not in query.by:
-        raise UserError("step: this is the length of the groups of `by=ts`, so give that too.")
     fields, chosen = fields_of(source.settings), []
     for name in query.by:
         if name not in fields:
@@ -99,6 +98,9 @@ def _group_fields(source: RowSource, query: SliceQuery) -> list[GroupField]:
         if not isinstance(field := fields[name], NumberField | TextField):
             raise UserError(f"by: rows cannot be grouped by {name}. To look up a row, use where={name}=VALUE.")
         chosen.append(field)
+    if query.step and not any(isinstance(field, NumberField) and field.is_time for field in chosen):
+        time = built_in_names(source.settings)["ts"]
+        raise UserError(f"step: this is the length of each time group, so it requires `by={time}`.")
     return chosen
 
 

@@ -1,13 +1,13 @@
 """Lists the fields of a model's rows that a query can filter or group by, and reads each from `Rows`.
 
-A feature, segment or business value keeps its name against a built-in field, such as `score`. If one is named
-`id`, the prediction's own id is the field `$id`.
+Every built-in field, such as `score`, can also be written with a dollar sign: `$score`. If the user has a feature,
+segment or business value named `score`, the plain name means the user's field, and only `$score` is the built-in one.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -84,25 +84,22 @@ def hash_text(hashed: int) -> str:
 
 
 def fields_of(settings: ModelSettings) -> dict[str, Field]:
-    """Returns the fields by name."""
-    fields = [*_built_in(settings)]
-    fields += [NumberField(name, partial(_value, name), stored=name) for name in settings.values]
-    for name in (name for name in settings.segments if CROSS in name):
-        fields += [TextField(part, partial(_part, name, at), stored=name) for at, part in enumerate(name.split(CROSS))]
-    for name, kind in settings.scalar_features.items():
-        fields.append((NumberField if kind == "numeric" else TextField)(name, partial(_feature, name), stored=name))
-    for name in settings.segments:
-        spell, is_numeric = partial(canonical_segment_value, name), settings.features.get(name) == "numeric"
-        fields.append(TextField(name, partial(_segment, name), spell, is_numeric=is_numeric, stored=name))
-    by_name = {field.name: field for field in fields if field.name}
-    if not isinstance(by_name["id"], IdField):
-        by_name["$id"] = IdField("$id", _has_id, needs_details=True)
-    return by_name
+    """Returns the fields under every name that a query may use. A field's own `name` is the one to show."""
+    names, built_in = built_in_names(settings), dict[str, Field]()
+    for field in _built_in(settings):
+        built_in[names[field.name]] = built_in[f"${field.name}"] = replace(field, name=names[field.name])
+    return built_in | _configured(settings)
 
 
-def id_field_name(settings: ModelSettings) -> str:
-    """Returns the name under which a filter finds the prediction's own id."""
-    return "id" if isinstance(fields_of(settings)["id"], IdField) else "$id"
+def built_in_names(settings: ModelSettings) -> dict[str, str]:
+    """Maps each built-in field to the shortest name that selects it: `ts`, or `$ts` if a feature is named `ts`."""
+    configured, names = _configured(settings), {}
+    for field in _built_in(settings):
+        name = field.name
+        while name in configured:
+            name = f"${name}"
+        names[field.name] = name
+    return names
 
 
 def class_names(classes: Sequence[str], indexes: Floats) -> pa.DictionaryArray:
@@ -116,6 +113,19 @@ def losses(settings: ModelSettings, rows: Rows) -> Floats:
     task = settings.ml_task
     cases = task.cases(rows.served, rows.output, rows.label, rows.grades, settings.k[-1:])
     return np.where(np.isnan(rows.label), np.nan, task.row_loss(cases))
+
+
+def _configured(settings: ModelSettings) -> dict[str, Field]:
+    """Returns the business values, features and segments by name. Of two with the same name, the later one wins."""
+    fields: list[Field] = [NumberField(name, partial(_value, name), stored=name) for name in settings.values]
+    for name in (name for name in settings.segments if CROSS in name):
+        fields += [TextField(part, partial(_part, name, at), stored=name) for at, part in enumerate(name.split(CROSS))]
+    for name, kind in settings.scalar_features.items():
+        fields.append((NumberField if kind == "numeric" else TextField)(name, partial(_feature, name), stored=name))
+    for name in settings.segments:
+        spell, is_numeric = partial(canonical_segment_value, name), settings.features.get(name) == "numeric"
+        fields.append(TextField(name, partial(_segment, name), spell, is_numeric=is_numeric, stored=name))
+    return {field.name: field for field in fields if field.name}
 
 
 def _built_in(settings: ModelSettings) -> list[Field]:

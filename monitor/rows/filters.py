@@ -64,8 +64,9 @@ def parse_condition(text: str, fields: Mapping[str, Field]) -> Condition:
         if found := _OPERATOR.search(stripped):
             raise unknown_field("where", stripped[: found.start()], fields)
         raise UserError(f"where: {short_repr(text)} is not a condition. Write it like country=BR or amount>=100.")
-    field = fields[max(names, key=len)]
-    found = _OPERATOR.match(stripped, len(field.name))
+    name = max(names, key=len)
+    field = fields[name]
+    found = _OPERATOR.match(stripped, len(name))
     assert found
     sign, value = found[1], stripped[found.end() :]
     if not value.strip():
@@ -85,7 +86,7 @@ def version_condition(name: str) -> Condition:
 
 
 def unknown_field(parameter: str, name: str, fields: Mapping[str, Field]) -> UserError:
-    names = [*fields]
+    names = [*dict.fromkeys(field.name for field in fields.values())]
     listed = ", ".join(names if len(names) <= MAX_FIELDS_LISTED else [*names[:MAX_FIELDS_LISTED], "..."])
     return UserError(f"{parameter}: the rows have no field {short_repr(name)}; they have {listed}.")
 

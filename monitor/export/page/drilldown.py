@@ -30,7 +30,7 @@ from monitor.report.schema import Figure, Summary
 from monitor.report.serialize import UNDEFINED_FIGURE
 from monitor.report.slices import Slice, SliceGroup, SliceQuery, measure_slice
 from monitor.rows.export import export_rows
-from monitor.rows.fields import IdField, TextField, fields_of
+from monitor.rows.fields import IdField, TextField, built_in_names, fields_of
 from monitor.rows.scan import RowQuery, RowSource
 from monitor.tasks.metric import Better
 from monitor.windows.view import ModelView
@@ -157,6 +157,7 @@ class DrillDown:
     history: HistoryCharts | None
     rows: list[dict[str, Any]]  # as `GET /v1/rows` has them, the worst first if they have a loss
     named_outputs: list[str]  # such as a forecast's `p10`
+    built_in_names: dict[str, str]  # such as `$score` for `score`, if a feature has that name
 
     @property
     def total(self) -> SliceGroup:
@@ -254,11 +255,11 @@ def read_drilldown(view: ModelView, source: RowSource, question: Question) -> Dr
         for against in filter(None, (group["against"] for group in (*chosen["groups"], *groups))):
             against["metrics"] = dict.fromkeys(against["metrics"], UNDEFINED_FIGURE)
     worst = export_rows(question.model, source, rows, "loss" if view.task.has_labels else "ts", MAX_ROWS)
-    groupable = [name for name, field in fields.items() if not isinstance(field, IdField)]
+    groupable = [name for name, field in fields.items() if name == field.name and not isinstance(field, IdField)]
     history = _history(view, source, question, chosen)
-    listed, outputs = worst.as_json(), [*view.task.named_outputs]
+    listed, outputs, names = worst.as_json(), [*view.task.named_outputs], built_in_names(source.settings)
     return DrillDown(
-        question, directions, groupable, chosen, everything, is_new_version, groups, history, listed, outputs
+        question, directions, groupable, chosen, everything, is_new_version, groups, history, listed, outputs, names
     )
 
 
@@ -281,8 +282,7 @@ def _is_new(answer: Slice) -> bool:
 
 def _history(view: ModelView, source: RowSource, question: Question, chosen: Slice) -> HistoryCharts | None:
     """Reads both periods in steps, and as much time again after them, in which a recovery would show."""
-    # A feature that is named ts hides the rows' own time.
-    if not (matched := sum(_counts(chosen))) or fields_of(source.settings)["ts"].stored:
+    if not (matched := sum(_counts(chosen))):
         return None
     since = parse_timestamp(chosen["since"] or "") or 0
     start = max(min(question.before[0], question.after[0]), since)
@@ -298,10 +298,11 @@ def _history(view: ModelView, source: RowSource, question: Question, chosen: Sli
     queries = {CHOSEN: question.rows((edges[0], end))}
     if question.is_filtered:
         queries[EVERYTHING] = RowQuery(edges[0], end)
+    time = built_in_names(source.settings)["ts"]
     for name, rows in queries.items():
         track = timeline.tracks[name, None] = {}
-        for group in measure_slice(view, source, SliceQuery(rows, ["ts"], limit=len(spans), step=step))["groups"]:
-            summary, first = group["summary"], parse_timestamp(group["by"]["ts"].partition(" to ")[0]) or 0
+        for group in measure_slice(view, source, SliceQuery(rows, [time], limit=len(spans), step=step))["groups"]:
+            summary, first = group["summary"], parse_timestamp(group["by"][time].partition(" to ")[0]) or 0
             predictions = _predictions(summary)
             labelled = round(summary["labelled"] * predictions / summary["predictions"])
             track[edges.index(first)] = Step(predictions, labelled, summary["metrics"])

@@ -12,7 +12,7 @@ from monitor.export.page.address import Address, is_filterable
 from monitor.export.page.contents import PageContents
 from monitor.export.page.status import IncidentCard, model_statuses
 from monitor.report.schema import AlertReport, DriftReport
-from monitor.rows.fields import fields_of, id_field_name
+from monitor.rows.fields import built_in_names, fields_of
 
 
 def named_incident(contents: PageContents) -> Incident | None:
@@ -97,10 +97,9 @@ def drift_field(contents: PageContents, model: str, name: str, drift: DriftRepor
     field = name.strip("()")
     if field == "prediction" and settings.ml_task.has_positive_class:
         field = field if any(each["name"] in settings.classes for each in drift["bins"]) else "score"
-    found = fields_of(settings).get(field)
-    return field if found and not found.stored else None
+    return built_in_names(settings).get(field)
 
 
 def example_link(contents: PageContents, incident: Incident, example: str) -> str:
-    field = id_field_name(contents.settings[incident.model])
+    field = built_in_names(contents.settings[incident.model])["id"]
     return Address(incident.id, where=(f"{field}={example}",)).link()

@@ -78,6 +78,18 @@ def test_a_new_kind_of_row_leads_its_breakdown_and_is_not_held_against_a_few_str
     assert not re.search(r"accuracy \d", text_of(part.partition("Before and after")[2]))
 
 
+def test_features_named_like_built_in_fields_hide_neither_the_history_nor_those_fields(start_inside):
+    features = {"ts": "numeric", "score": "numeric", "id": "numeric"}
+    daemon = start_inside({"models": {"m": {"task": "binary"} | HOURLY | {"features": features}}})
+    rows, query = send_two_hours(daemon, "m", features=dict.fromkeys(features, 7))
+    part = daemon.get("/-/drilldown", **query, where=["ts=7", "$score>=0.5"]).text
+    assert text_of(part).startswith(f"{sum(row['score'] >= 0.5 for row in rows[600:])} rows")
+    assert "rows-traffic" in part
+    options = set(re.findall(r'<option value="([^"]*)"', part))
+    assert {name for name in options if name.startswith("$")} == {"$ts", "$score", "$id"}
+    assert {"$score", "score"} <= set(re.findall("<th>(.*?)</th>", part))
+
+
 def test_the_page_says_why_rows_are_absent_and_keeps_text_as_text(start_inside):
     binary = {"task": "binary"} | HOURLY
     models = {"all": binary, "few": binary | {"rows": {"per_day": 100}}, "none": binary | {"rows": "off"}}

@@ -8,9 +8,8 @@ from benchmarks.sampled_slices import coverage
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, iso
 from monitor.rows import scan, slices
-from monitor.rows.fields import id_field_name
 from monitor.rows.scan import RowQuery
-from tests.driver import MODEL, START, Driver, values
+from tests.driver import START, Driver, values
 from tests.unit.rows.querying import QUIET, exported, sliced, summary
 
 SETTINGS = QUIET | {
@@ -205,12 +204,27 @@ def test_rows_from_before_a_field_was_configured_are_not_taken_for_missing(tmp_p
         assert "3 rows are left out" in sliced(driver, "device!=web")["notes"][0]
 
 
-def test_a_feature_named_id_leaves_the_predictions_own_id_a_name(tmp_path):
-    with Driver(tmp_path, QUIET | {"task": "binary", "features": {"id": "numeric"}}) as driver:
-        driver.feed([{"id": at, "score": 0.5, "features": {"id": 7}} for at in range(3)])
-        assert summary(driver, "id=7")["predictions"] == 3
-        own = id_field_name(driver.engine.models[MODEL].settings)
-        assert [row["id"] for row in exported(driver, f"{own}=1").as_json()] == ["1"]
+def test_a_built_in_field_is_reached_with_a_dollar_sign_whatever_the_features_are_named(tmp_path):
+    own = {"id": 7, "ts": 7, "score": 7, "label": 7, "unit": 7, "version": 7, "$label": 7}
+    with Driver(tmp_path, QUIET | {"task": "binary", "features": dict.fromkeys(own, "numeric")}) as driver:
+        scores = {"a": 0.2, "b": 0.9, "c": 0.9}
+        driver.feed(
+            [
+                {"id": at, "unit": name, "version": name, "score": score, "label": int(at == 2), "features": own}
+                for at, (name, score) in enumerate(scores.items())
+            ]
+        )
+        expected = {f"{name}=7": 3 for name in own} | {"$score>0.5": 2, "$$label=1": 1, "$unit=a": 1, "$version=b": 1}
+        expected |= {f"$ts>={iso(START - DAY)}": 3, "prediction=1": 2, "$prediction=1": 2}
+        assert {where: summary(driver, where)["predictions"] for where in expected} == expected
+        assert [row["id"] for row in exported(driver, "$id=1").as_json()] == ["1"]
+        assert "3 versions" in sliced(driver, by=["version"])["notes"][0]
+        assert not sliced(driver, by=["$version"])["notes"]
+        assert len(sliced(driver, by=["$ts"], step=HOUR)["groups"]) == 1
+        with pytest.raises(UserError, match=r"requires `by=\$ts`"):
+            sliced(driver, by=["ts"], step=HOUR)
+        with pytest.raises(UserError, match=r"\$ts, \$version, arm, prediction, \$\$label"):
+            sliced(driver, "nothing=1")
 
 
 def test_a_slice_has_the_design_effect_of_its_own_units(tmp_path):
