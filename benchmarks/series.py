@@ -46,11 +46,11 @@ def _measure(title: str, given: Document, event: Callable[[Generator], Document]
         began = process_time()
         snapshot = Snapshots(engine, WallClock()).latest
         seconds = process_time() - began
-    lines = [line for line in snapshot.metrics.decode().splitlines() if 'model="m"' in line]
+    lines = [line for line in snapshot.scrape().text().decode().splitlines() if 'model="m"' in line]
     dropped = sum(float(line.split()[-1]) for line in lines if line.startswith("model_monitor_series_dropped"))
     print(
-        f"{title}: {len(lines):,} series, {dropped:,.0f} dropped; scrape {len(snapshot.metrics) / 1e6:.2f} MB, "
-        f"{len(gzip.compress(snapshot.metrics, 1)) / 1e6:.2f} MB gzipped; "
+        f"{title}: {len(lines):,} series, {dropped:,.0f} dropped; scrape {len(snapshot.scrape().text()) / 1e6:.2f} MB, "
+        f"{len(gzip.compress(snapshot.scrape().text(), 1)) / 1e6:.2f} MB gzipped; "
         f"report {len(snapshot.report_json) / 1e6:.1f} MB; both rendered in {seconds:.2f} CPU-seconds"
     )
 

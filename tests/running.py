@@ -178,3 +178,10 @@ def start_webhook():
             return webhook
 
         yield start
+
+
+def refresh(snapshots, changed=True):
+    """Takes a snapshot on this thread if one is due, as the daemon's background thread would."""
+    snapshots.note(changed, [])
+    if snapshots.is_due:
+        snapshots.publish(snapshots.begin()())

@@ -5,35 +5,34 @@ silences, need the models' state. In a cluster only the evaluator has that state
 routes to it.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, cast
 
 import msgspec
-import requests
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monitor.api.access import AccessControl, may_read, redact_report
+from monitor.api.baseline import BaselineRoute
 from monitor.api.forget import ForgetRoute
+from monitor.api.history import HistoryRoute
 from monitor.api.intake import Intake, is_from_logger
 from monitor.api.kserve import LoggerGate, LostEvents
 from monitor.api.page import PageRoutes
 from monitor.api.query_api import QueryRoutes
+from monitor.api.relay import Relay
 from monitor.api.requests import (
-    MAX_SMALL_BODY_BYTES,
+    GZIP_HEADERS,
     Refusal,
     RefusalCounter,
-    body_chunks,
+    accepts_gzip,
     error_response,
     refuse_repeated_parameters,
 )
 from monitor.api.rows import RowRoutes
-from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
+from monitor.api.silences import SilenceRoutes
 from monitor.checks.config_files import consequence
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
@@ -44,22 +43,6 @@ from monitor.ingest.files.headers import Headers
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
-
-RELAYED_HEADER = "x-model-monitor-relayed"
-"""Marks a relayed request, so that it is never relayed a second time."""
-RELAY_TIMEOUT_SECONDS = 5, 60
-"""The timeouts for connecting to the evaluator and for its answer."""
-_FORWARDED_HEADERS = ("authorization", "host", "origin", "content-type", "accept", "if-none-match")
-"""The request headers that are relayed. `Host` is among them, because the evaluator checks the client's access too."""
-_DROPPED_REPLY_HEADERS = (
-    "connection",
-    "content-encoding",
-    "content-length",
-    "date",
-    "server",
-    "transfer-encoding",
-    "vary",
-)
 
 
 def create_app(service: Service | Worker) -> FastAPI:
@@ -73,9 +56,8 @@ def create_app(service: Service | Worker) -> FastAPI:
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
         scrape = service.metrics() + refusals.expose() + lost.expose(service.settings)
-        if "gzip" in request.headers.get("accept-encoding", ""):
-            headers = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
-            return Response(scrape.gzipped(), media_type=CONTENT_TYPE_PLAIN_0_0_4, headers=headers)
+        if accepts_gzip(request):
+            return Response(scrape.gzipped(), media_type=CONTENT_TYPE_PLAIN_0_0_4, headers=GZIP_HEADERS)
         return Response(scrape.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.get("/runbook", response_class=HTMLResponse)(runbook_page)
@@ -187,47 +169,3 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
     app.delete("/v1/silences/{identity}")(silences.remove)
 
     return app
-
-
-class Relay:
-    """Answers the state routes on a cluster's worker. A worker that is not the evaluator relays them."""
-
-    def __init__(self, worker: Worker, build_routes: Callable[[Service], ASGIApp]) -> None:
-        self._worker = worker
-        self._build_routes = build_routes
-        self._local: tuple[Service, ASGIApp] | None = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._worker.election.service
-        if not self._local or self._local[0] is not service:
-            self._local = (service, self._build_routes(service)) if service else None
-        app = self._local[1] if self._local else await self._relay(Request(scope, receive))
-        await app(scope, receive, send)
-
-    async def _relay(self, request: Request) -> Response:
-        address = self._worker.election.evaluator_address
-        if not address or RELAYED_HEADER in request.headers:
-            raise Unavailable("No worker is the evaluator at the moment. Try again shortly")
-        body = b"".join(
-            [chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, "it should be a few fields")]
-        )
-        return await run_in_threadpool(_call_evaluator, address, request, body)
-
-
-def _call_evaluator(address: str, request: Request, body: bytes) -> Response:
-    headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
-    headers |= {RELAYED_HEADER: "1", "accept-encoding": "identity"}
-    url = f"http://{address}/{request.scope['raw_path'].decode().lstrip('/')}?{request.scope['query_string'].decode()}"
-    try:
-        with requests.Session() as session:
-            session.trust_env = False
-            reply = session.request(
-                request.method, url, data=body, headers=headers, timeout=RELAY_TIMEOUT_SECONDS, allow_redirects=False
-            )
-    except requests.RequestException as error:
-        raise Unavailable(
-            f"The evaluator at {address} does not answer ({type(error).__name__}). If that is not how the workers "
-            "reach it, set `cluster.advertise`"
-        ) from None
-    reply_headers = {name: text for name, text in reply.headers.items() if name.lower() not in _DROPPED_REPLY_HEADERS}
-    return Response(reply.content, reply.status_code, reply_headers)

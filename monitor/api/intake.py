@@ -14,7 +14,7 @@ import numpy as np
 from fastapi import Request
 from starlette.datastructures import Headers
 
-from monitor.api.requests import Refusal, body_chunks
+from monitor.api.requests import Refusal, body_chunks, media_type
 from monitor.engine.counts import Answer
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
@@ -22,8 +22,8 @@ from monitor.ingest.kserve import events as kserve_events
 from monitor.ingest.parts import TooMany, cut_into_parts
 from monitor.report.build import event_counts
 from monitor.runtime.cluster.worker import Worker
+from monitor.runtime.daemon.commands import Post
 from monitor.runtime.daemon.service import Service
-from monitor.runtime.daemon.state import Post
 
 MAX_BODY_BYTES = 16 << 20
 MAX_EVENTS = 200_000
@@ -60,7 +60,7 @@ class Intake:
 
         If `is_logged`, the request is an event of KServe's logger, which only models with `format: kserve` may take.
         """
-        media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        media = media_type(request)
         media = _JSON if media in _CLOUDEVENTS else media
         # The logger passes on its caller's content type, which may be a form's. A page on another site still cannot
         # post such an event, since a browser asks first before it sends a header such as Ce-Type.

@@ -18,7 +18,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from monitor.api.access import may_read_events, redact_report
-from monitor.api.requests import Refusal
+from monitor.api.requests import GZIP_HEADERS, Refusal, accepts_gzip
 from monitor.api.rows import RowRoutes
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
@@ -53,7 +53,6 @@ STALE_SECONDS = 3 * IDLE_SECONDS
 """If the snapshot is older than this, the page says that the daemon is busy or stuck."""
 _NO_FRAMING = {"Content-Security-Policy": "frame-ancestors 'none'", "X-Frame-Options": "DENY"}
 """Another site could otherwise lay the page under its own, and have the user click Silence or Accept unawares."""
-_GZIP = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
 
 
 @dataclass
@@ -163,8 +162,8 @@ class PageRoutes:
             raise HTTPException(404)
         # The page puts a hash of each asset's content in its URL, so a browser may keep it for ever.
         headers = {"Cache-Control": "public, max-age=31536000, immutable"}
-        if _accepts_gzip(request):
-            return Response(_compressed(name), media_type=ASSETS[name], headers=headers | _GZIP)
+        if accepts_gzip(request):
+            return Response(_compressed(name), media_type=ASSETS[name], headers=headers | GZIP_HEADERS)
         return Response(asset(name), media_type=ASSETS[name], headers=headers)
 
     def _contents(self, request: Request) -> PageContents:
@@ -199,13 +198,9 @@ class PageRoutes:
         async with self._lock:
             body = await run_in_threadpool(lambda: render_page().encode())
         headers = headers | {"Cache-Control": "no-store"}
-        if _accepts_gzip(request):
-            body, headers = await run_in_threadpool(gzip.compress, body, compresslevel=1), headers | _GZIP
+        if accepts_gzip(request):
+            body, headers = await run_in_threadpool(gzip.compress, body, compresslevel=1), headers | GZIP_HEADERS
         return Response(body, media_type="text/html", headers=headers)
-
-
-def _accepts_gzip(request: Request) -> bool:
-    return "gzip" in request.headers.get("accept-encoding", "")
 
 
 @cache

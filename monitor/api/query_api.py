@@ -20,12 +20,12 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
 
 from monitor.api.requests import (
-    MAX_SMALL_BODY_BYTES,
     QUERY_API,
     Refusal,
-    body_chunks,
+    media_type,
     parse_time_parameter,
     refuse_repeats,
+    small_body,
 )
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME, SECOND, parse_duration
@@ -161,8 +161,8 @@ async def _time_limit() -> AsyncIterator[None]:
 
 async def _parameters(request: Request) -> QueryParams:
     """Returns the parameters of the URL together with those of a form in the body."""
-    body = b"".join([chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, "shorten the query")])
-    if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != _FORM:
+    body = await small_body(request, "shorten the query")
+    if body and media_type(request) != _FORM:
         raise Refusal("wrong_type", f"Send the body with the Content-Type {_FORM}.")
     pairs = request.query_params.multi_items() + parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
     refuse_repeats(name for name, _ in pairs)

@@ -7,16 +7,18 @@ wrong value in a parameter or a small body raises UserError instead.
 import asyncio
 import json
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Literal, TypeVar
 
 import msgspec
 from fastapi import Request
 from fastapi.responses import JSONResponse
+from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from monitor.core.errors import UserError
 from monitor.export.prometheus.series import Family, Series, expose
+from monitor.ingest.parse import short_repr
 
 Reason = Literal[
     "bad_parameter",
@@ -53,6 +55,7 @@ BODY_SECONDS = 60
 """The time limit for a whole body. A sender that hangs would otherwise count among the waiting requests for ever."""
 QUERY_API = "/prometheus/api/v1/"
 """The start of the routes that follow Prometheus's HTTP API."""
+GZIP_HEADERS = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
 
 
 def error_response(path: str, status: int, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -105,16 +108,29 @@ async def body_chunks(request: Request, max_bytes: int, remedy: str) -> AsyncIte
         yield chunk
 
 
+async def small_body(request: Request, remedy: str) -> bytes:
+    """Returns a body that holds no events. `remedy` ends the error message for a body that is too large."""
+    return b"".join([chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, remedy)])
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def accepts_gzip(request: Request) -> bool:
+    return "gzip" in request.headers.get("accept-encoding", "")
+
+
 async def read_body(request: Request, kind: type[T], example: str) -> T:
     """Decodes a small JSON body as `kind`. The error message for a wrong body shows `example`."""
     # A web page can make a browser post forms and plain text to loopback without a CORS preflight, but not JSON.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if media_type(request) != "application/json":
         raise Refusal("wrong_type", "Send the body with the Content-Type application/json.")
-    body = b"".join([chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, f"it looks like {example}")])
+    body = await small_body(request, f"send a body like {example}")
     try:
         decoded = msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{error}. The body looks like {example}.") from None
+        raise UserError(f"{error}. A valid body looks like {example}.") from None
     # msgspec keeps the last value of a repeated key.
     if name := _first_repeated(key for key, _ in json.loads(body, object_pairs_hook=list)):
         raise UserError(f"{name}: the body has this key more than once; give one value.")
@@ -129,6 +145,14 @@ async def refuse_repeated_parameters(request: Request) -> None:
 def refuse_repeats(parameters: Iterable[str]) -> None:
     if name := _first_repeated(name for name in parameters if name not in REPEATABLE_PARAMETERS):
         raise Refusal("bad_parameter", f"{name}: this parameter is given more than once; give one value.")
+
+
+def known_parameters(request: Request, known: Sequence[str]) -> QueryParams:
+    """Returns the query's parameters. Raises UserError for an unknown one, which would otherwise be ignored."""
+    for name in request.query_params:
+        if name not in known:
+            raise UserError(f"{short_repr(name)} is not a parameter. The parameters are {', '.join(known)}.")
+    return request.query_params
 
 
 def _first_repeated(names: Iterable[str]) -> str | None:

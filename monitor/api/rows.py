@@ -18,7 +18,7 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
 
-from monitor.api.requests import Refusal, parse_time_parameter
+from monitor.api.requests import Refusal, known_parameters, parse_time_parameter
 from monitor.config.base import period
 from monitor.core.errors import UserError
 from monitor.core.times import iso
@@ -53,13 +53,13 @@ class RowRoutes:
         self._waiting = 0
 
     async def rows(self, request: Request) -> Response:
-        given = _checked(request.query_params, ROWS_PARAMETERS)
+        given = known_parameters(request, ROWS_PARAMETERS)
         model, query, limit = given.get("model", ""), _row_query(given), _limit(given)
         order, to = _choice(given, "order", get_args(Order)), _choice(given, "format", get_args(Format))
         return await self.run(model, partial(_export, model, query, order, limit, to))
 
     async def slice(self, request: Request) -> Response:
-        given = _checked(request.query_params, SLICE_PARAMETERS)
+        given = known_parameters(request, SLICE_PARAMETERS)
         rows, step = _row_query(given), parse_time_parameter("step", given.get("step"), period)
         query = SliceQuery(rows, given.getlist("by"), _against(given, rows), _limit(given) or DEFAULT_GROUPS, step)
         answer = await self.run(given.get("model", ""), partial(measure_slice, query=query))
@@ -124,13 +124,6 @@ def _export(
     name = re.sub(r"[^\w-]", "_", model, flags=re.ASCII)
     headers = {"Content-Disposition": f'attachment; filename="{name}-rows.{to}"', ABOUT_HEADER: json.dumps(about)}
     return Response(export.as_csv() if to == "csv" else export.as_parquet(), 200, headers, MEDIA_TYPES[to])
-
-
-def _checked(given: QueryParams, known: Sequence[str]) -> QueryParams:
-    for name in given:
-        if name not in known:
-            raise UserError(f"{short_repr(name)} is not a parameter; they are {', '.join(known)}.")
-    return given
 
 
 def _row_query(given: QueryParams) -> RowQuery:

@@ -11,7 +11,7 @@ from monitor.cli.printing import say
 from monitor.config.load import load, own_settings, read_configuration
 from monitor.core.errors import UserError
 from monitor.runtime.cluster.move import move as move_state
-from monitor.store.database import back_up
+from monitor.store.backup import back_up
 
 
 def backup(

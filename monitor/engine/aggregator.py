@@ -28,7 +28,7 @@ from monitor.join.records import received
 from monitor.store.buckets import BucketStore
 from monitor.store.fits import FitStore
 from monitor.store.state import Documents, StateStore
-from monitor.tasks.base import Adjustment, with_adjustments
+from monitor.tasks.base import with_adjustments
 from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
@@ -132,7 +132,8 @@ class Aggregator:
 
     def view(self, clock: Clock) -> ModelView:
         """Returns a read-only view, which is valid until the next delta is applied."""
-        mature_until, adjustments = self.maturity.state.until, self._adjustments()
+        mature_until = self.maturity.state.until
+        adjustments = tuple(self.selection.adjustments(self._codebook.marks_unlabellable))
         references = self._codebook.reference_groups
         return ModelView(
             settings=self.settings,
@@ -203,11 +204,6 @@ class Aggregator:
             "baselines": self.baselines.state,
             **({"label ages": self.label_ages.state} if self.label_ages else {}),
         }
-
-    def _adjustments(self) -> tuple[Adjustment, ...]:
-        """Returns the steps that correct the cells before metrics read them, in order. Most models need none."""
-        steps = self.selection.adjustments(self._codebook.marks_unlabellable)
-        return tuple(steps)
 
     def _track_predictions(self, predictions: Array, clock: int) -> None:
         first_arrival, last_arrival = int(predictions["arrival"][0]), int(predictions["arrival"][-1])

@@ -52,7 +52,7 @@ class DelayedSettings:
             is_shorter = current is not None and wanted < current
             if not is_shorter or value == setting.established or clock >= setting.undo.end:
                 setting.in_force = value
-            elif edited and self._is_own_edit(name):
+            elif edited and not self._is_side_effect(name):
                 log.warning("%s: %s", model, _describe(name, setting))
 
     def note_time(self, wall: int, clock: int) -> None:
@@ -85,13 +85,17 @@ class DelayedSettings:
 
     def notes(self) -> Iterator[str]:
         for name, setting in self.by_name.items():
-            if setting.in_force != setting.configured and name != LONGEST_WINDOW and self._is_own_edit(name):
+            if setting.in_force != setting.configured and name != LONGEST_WINDOW and not self._is_side_effect(name):
                 yield _describe(name, setting)
 
-    def _is_own_edit(self, name: str) -> bool:
-        """Says whether a delayed setting was itself edited. The default `rows.keep` follows three others."""
+    def _is_side_effect(self, name: str) -> bool:
+        """Says whether `name` is `rows.keep` while a setting from which its default is computed is delayed too.
+
+        For example, shortening `labels.wait` also shortens the default `rows.keep`. The user made one edit, and so gets
+        one note, on `labels.wait`.
+        """
         sources = (self.by_name[each] for each in (WAIT, GRACE, LONGEST_WINDOW))
-        return name != KEEP_ROWS or all(source.in_force == source.configured for source in sources)
+        return name == KEEP_ROWS and any(source.in_force != source.configured for source in sources)
 
 
 def load_delayed_settings(store: StateStore, model: str, configured: ModelSettings, clock: int) -> DelayedSettings:

@@ -1,6 +1,7 @@
 """Hands each batch to the pipelines of its models, and adds, replaces and removes models.
 
 The engine also has what belongs to no single model: the `counts` of events, the latest rejects, and `alerting`.
+`engine.commands` has the user's commands: a baseline reset, its undo, and `forget`.
 """
 
 from collections import Counter, defaultdict
@@ -15,14 +16,11 @@ from monitor.checks.arrivals import RejectCounts
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
 from monitor.engine import replay_end
 from monitor.engine.alerting import Alerting
 from monitor.engine.counts import Counts, KeptReject, Recounts, rejects_by_model
-from monitor.engine.forget.examples import remove_examples, remove_examples_without_rows
-from monitor.engine.forget.plans import plan_removal
-from monitor.engine.forget.request import ForgetRequest, Forgotten
+from monitor.engine.forget.examples import remove_examples_without_rows
 from monitor.engine.inbox import statuses_of
 from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes
@@ -64,7 +62,7 @@ class Engine:
         suspended: Collection[str] = (),
     ) -> None:
         self._specs = model_specs(models, references or {}, experiments or {})
-        self._database = database
+        self.database = database
         self._sharded = sharded
         self._rows_disk = rows_disk
 
@@ -90,12 +88,11 @@ class Engine:
         for model in self.models.values():
             model.open()
         self._suspended, kept = suspended, {*models, *suspended}
-        self._removed_models = [name for name in stored_models(database) if name not in kept]
+        self.removed_models = [name for name in stored_models(database) if name not in kept]
+        """The models that have left the configuration, and whose alerts the next `ingest` ends."""
         self._removed_rows = store.load("removed rows", RemovedModels())
         self._removed_rows.configure(database, kept)
-        remove_examples_without_rows(
-            self.models, self._removed_models, self.alerting.ended, self.alerting.notification_log, database, suspended
-        )
+        remove_examples_without_rows(self.models, self.removed_models, self.alerting, database, suspended)
 
     @property
     def alerts(self) -> list[Alert]:
@@ -168,9 +165,9 @@ class Engine:
         self._unreported = StepResult()
         if wall is not None:
             self.silences.expire(wall)
-            self._removed_rows.expire(self._database, wall, min(wall, confirmed_until))
-        while self._removed_models:
-            result.extend(self.alerting.end_alerts_of(self._removed_models.pop(), watermark))
+            self._removed_rows.expire(self.database, wall, min(wall, confirmed_until))
+        while self.removed_models:
+            result.extend(self.alerting.end_alerts_of(self.removed_models.pop(), watermark))
         if not self._sharded:
             self.maintain()
         self.alerting.up_to_date, self._checked_live = self._checked_live, set()
@@ -222,7 +219,7 @@ class Engine:
 
         A thread that has its own connection may call this.
         """
-        model = ModelPipeline(name, spec, self._database, self.alerting.router, isolation, self._sharded)
+        model = ModelPipeline(name, spec, self.database, self.alerting.router, isolation, self._sharded)
         model.half_counts = self._half_counts.get(name)
         return model
 
@@ -259,67 +256,21 @@ class Engine:
         self.models = {name: loaded.get(name) or self.models[name] for name in specs}
         self.alerting.router.set_routes(routes)
         self.alerting.notify_soon()
-        self._removed_models = [name for name in (*self._removed_models, *removed) if name not in kept]
-        self._removed_rows.configure(self._database, kept)
-        remove_examples_without_rows(
-            self.models, removed, self.alerting.ended, self.alerting.notification_log, self._database, suspended
-        )
+        self.removed_models = [name for name in (*self.removed_models, *removed) if name not in kept]
+        self._removed_rows.configure(self.database, kept)
+        remove_examples_without_rows(self.models, removed, self.alerting, self.database, suspended)
 
     def finish(self, model: str, timeless: bool = False) -> None:
         """Ends a model's replay. See `replay_end.finish`."""
         self.alerting.keep(replay_end.finish(self.models[model], timeless))
 
-    def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
-        """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
-
-        Returns how many alerts ended. The next `ingest` notifies the receivers that they ended.
-        """
-        ended, has_new_bins = self._model(model).reset_baseline(start, end)
-        self.models[model].mark_edited()
-        if has_new_bins:
-            self._reopen(model)
-        self.alerting.ended.extend(ended)
-        self.alerting.notify_soon()
-        return len(ended)
-
-    def undo_reset(self, model: str, number: int | None = None) -> None:
-        """Undoes a model's latest reset, which must be reset `number` if that is given. Raises UserError if not."""
-        self._model(model).undo_reset(number)
-        self._reopen(model)
-
-    def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
-        """Returns what a request would remove, and removes that if `confirm` is set.
-
-        Raises UserError, having changed no figure. The next `ingest` notifies the receivers of the alerts that ended.
-        The model's inbox must be empty.
-        """
-        name, model = request.model, self.models.get(request.model)
-        if model:
-            model.save()
-        plan = plan_removal(request, self.models, self._database, owes_endings=name in self._removed_models)
-        if not confirm:
-            return plan.forgotten
-        self.removals += 1
-        if model:
-            model.mark_edited()
-        if not request.scope:
-            remove_examples(request, model, self.alerting.ended, self.alerting.notification_log, self._database)
-        if model:
-            keys = [alert.key for alert in plan.forgotten.alerts]
-            self.alerting.ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))
-            self.alerting.notify_soon()
-            model.save()
-        plan.carry_out()
-        if request.scope:
-            self._reopen(name)
-            self.models[name].aggregator.update_selection(self.models[name].view())
-        elif model and request.ids is None:
-            self.models[name] = self._load(name)
-        # The code of a version that is gone may be given to a new one, whose start Grafana must be told of.
-        left = self.models[name].aggregator.activity.versions if model else {}
-        if annotated := self.alerting.notification_log.annotated_versions.get(name):
-            annotated[:] = [code for code in annotated if code in left]
-        return plan.forgotten
+    def reopen(self, name: str, save: bool = True) -> None:
+        """Replaces a model with one that is loaded from the open transaction, which drops all its caches."""
+        if save:
+            self.models[name].save()
+        model = self.load(name, self._specs[name], self.models[name].isolation)
+        model.open()
+        self.models[name] = model
 
     @property
     def needs_maintenance(self) -> bool:
@@ -333,7 +284,7 @@ class Engine:
             if model.must_recycle:
                 model.recycle_codes()
             if model.must_reopen:
-                self._reopen(name)
+                self.reopen(name)
 
     def rewind(self, now: int) -> None:
         """Moves the stored times back to `now`, after a system clock that was ahead has been corrected."""
@@ -342,7 +293,7 @@ class Engine:
         for name, model in self.models.items():
             self._empty_inbox(name)
             model.rewind(now)
-            self._reopen(name)
+            self.reopen(name)
 
     def save(self, resting_too: bool = True) -> None:
         """Writes the state of the models, and the engine's own, into the database's open transaction.
@@ -368,7 +319,7 @@ class Engine:
     def commit(self) -> None:
         """Saves and commits, for a caller that has no state of its own to commit with the engine's."""
         self.save()
-        self._database.commit()
+        self.database.commit()
 
     def _run_model(self, name: str, times: BatchTimes) -> StepResult:
         model = self.models[name]
@@ -406,17 +357,3 @@ class Engine:
         """Takes a model's recounted events off their first statuses, now that they are getting new ones."""
         if name in self.recounts.owed:
             self.counts = self.counts.without(self.recounts.settle(name, statuses, rejects))
-
-    def _model(self, name: str) -> ModelPipeline:
-        if name not in self.models:
-            raise UserError(f"There is no model {name!r}; the models are {', '.join(self.models)}.")
-        return self.models[name]
-
-    def _reopen(self, name: str) -> None:
-        self.models[name].save()
-        self.models[name] = self._load(name)
-
-    def _load(self, name: str) -> ModelPipeline:
-        model = self.load(name, self._specs[name], self.models[name].isolation)
-        model.open()
-        return model

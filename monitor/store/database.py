@@ -1,10 +1,9 @@
-"""Opens the state and holds the one transaction in which everything is written. It also backs up SQLite.
+"""Opens the state and holds the one transaction in which everything is written.
 
 Opening takes the writer's lock, checks a SQLite file for damage, and migrates an older format. A migration is one
 transaction, so a process that is killed midway leaves the old format whole.
 """
 
-import os
 import shutil
 import tempfile
 import threading
@@ -22,7 +21,7 @@ from monitor.core.errors import UserError
 from monitor.store import formats, postgres, schema, sqlite
 from monitor.store.columns import CorruptState
 from monitor.store.index_folder import FOLDER_NAME, IndexFolder, temporary_folder
-from monitor.store.verification import BackgroundCheck, verify, verify_for_start
+from monitor.store.verification import BackgroundCheck, verify_for_start
 
 State = Path | SecretStr
 """The setting `state`: a folder for SQLite, or the URL of a PostgreSQL database."""
@@ -235,36 +234,3 @@ def explain_store_error(error: BaseException) -> str:
     """Describes one of `STORE_ERRORS` for a message, without the SQL or its values. For damage, it adds a remedy."""
     cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
     return f"it is damaged ({cause}). {_DAMAGE_REMEDY}" if sqlite.is_damage(error) else cause
-
-
-def back_up(state: Path, destination: Path) -> int:
-    """Copies a SQLite state as of one commit, while a daemon may be using it. Returns the size of the copy.
-
-    `destination` is a new folder that can serve as `state`. It appears only once the copy is complete and verified.
-    """
-    if not sqlite.has_state(state):
-        raise UserError(f"There is no state in {state} to back up.")
-    if os.path.lexists(destination):
-        raise UserError(f"{destination} exists already, and a backup overwrites nothing. Name a new folder.")
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=destination.parent) as scratch:
-            (copy := Path(scratch, "state")).mkdir()
-            sqlite.copy(state, copy)
-            with sqlite.writing(copy, durable=True) as connection:
-                verify(connection, state)
-            copy.rename(destination)
-        _fsync_folder(destination.parent)
-    except STORE_ERRORS as error:
-        raise UserError(
-            f"Cannot back up the state in {state}: {explain_store_error(error)}. {destination} was not made."
-        ) from None
-    return sqlite.bytes_used(destination)
-
-
-def _fsync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,22 +6,18 @@ import msgspec
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.notification_log import NotificationLog
 from monitor.alerting.receivers.grafana import GRAFANA
 from monitor.alerting.tracker import TrackerState
+from monitor.engine.alerting import Alerting
 from monitor.engine.forget.request import ForgetRequest
 from monitor.engine.pipeline import ModelPipeline
 from monitor.store.database import Database
-from monitor.store.logs import CappedLog, read_outbox, replace_in_outbox
+from monitor.store.logs import read_outbox, replace_in_outbox
 from monitor.store.state import StateStore
 
 
 def remove_examples(
-    request: ForgetRequest,
-    model: ModelPipeline | None,
-    ended: CappedLog[Alert],
-    sent: NotificationLog,
-    database: Database,
+    request: ForgetRequest, model: ModelPipeline | None, alerting: Alerting, database: Database
 ) -> None:
     """Removes the request's ids from the model's alerts, or all their examples if the request has no ids."""
 
@@ -33,8 +29,8 @@ def remove_examples(
 
     if model:
         model.alerts.revise(without_ids)
-    ended.revise(without_ids)
-    for alerts in sent.alertmanagers.values():
+    alerting.ended.revise(without_ids)
+    for alerts in alerting.notification_log.alertmanagers.values():
         alerts.update({identity: without_ids(alert) for identity, alert in alerts.items()})
     _revise_outbox(database, without_ids)
 
@@ -42,14 +38,13 @@ def remove_examples(
 def remove_examples_without_rows(
     models: Mapping[str, ModelPipeline],
     removed_models: Iterable[str],
-    ended: CappedLog[Alert],
-    sent: NotificationLog,
+    alerting: Alerting,
     database: Database,
     suspended: Collection[str] = (),
 ) -> None:
     """Removes the examples of each model that keeps no rows any more, or that has left the configuration."""
     firing = (alert for model in models.values() for alert in model.alerts.firing_alerts.values())
-    names = {alert.model for alert in (*ended.entries, *firing) if alert.examples}
+    names = {alert.model for alert in (*alerting.ended.entries, *firing) if alert.examples}
     for name in removed_models:
         store = StateStore(database, name)
         state = store.load("alerts", TrackerState())
@@ -60,7 +55,7 @@ def remove_examples_without_rows(
             names.add(name)
     for name in sorted(names.difference(suspended)):
         if not (model := models.get(name)) or not model.settings.rows.per_day:
-            remove_examples(ForgetRequest(name), model, ended, sent, database)
+            remove_examples(ForgetRequest(name), model, alerting, database)
 
 
 def _revise_outbox(database: Database, change: Callable[[Alert], Alert]) -> None:

@@ -1,20 +1,15 @@
-"""Elects the cluster's evaluator, and feeds its engine with the shards' outputs.
-
-The evaluator is whichever worker holds the database's writer lock. That worker runs an ordinary daemon `Service`, whose
-source is a `ShardSource` in place of Kafka.
-"""
+"""Feeds the engine of a cluster's evaluator with the shards' outputs. `election` chooses the evaluator."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from time import monotonic
 
 import msgspec
 
 from monitor.core.errors import UserError
-from monitor.core.times import MIN_TIME, MINUTE, SECOND, WallClock, iso
+from monitor.core.times import MIN_TIME, MINUTE, iso
 from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import Batch
 from monitor.ingest.kafka.client import ClientError
@@ -23,21 +18,16 @@ from monitor.join.delta import JoinDelta, merge_deltas
 from monitor.join.records import prediction_dtype
 from monitor.runtime.cluster.config import ClusterConfig
 from monitor.runtime.cluster.messages import ControlData, ShardOutput
-from monitor.runtime.cluster.role import Role
 from monitor.runtime.daemon.bookmarks import load_bookmarks
 from monitor.runtime.daemon.catch_up import Progress
 from monitor.runtime.daemon.checkpoints import CheckpointStore, Losses
-from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.source import Input, SourceContext
-from monitor.store import postgres
 from monitor.store.blocks import unpack_deltas
 from monitor.store.cluster import fence_shards, has_shard_outputs, read_metadata, take_shard_outputs, update_metadata
-from monitor.store.database import Database, StateLocked
 from monitor.store.state import Documents
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
 RELOAD_SAMPLES_EVERY = MINUTE
 """The forwarders add to the feature samples without a new codebook revision, so they are reloaded this often."""
 
@@ -130,7 +120,12 @@ class ShardSource:
     def lock_codebooks(self) -> None:
         self._reload_codebooks(lock=True)
 
-    def take_over_join(self) -> Iterator[Input]:
+    def has_events_in_transit(self, model: str) -> bool:
+        """Always true, since a shard may commit an output at any moment."""
+        return True
+
+    def drain(self, request: ForgetRequest) -> Iterator[Input]:
+        """Keeps the shards from changing the join until the commit, and yields all that they have joined."""
         self.lock_codebooks()
         fence_shards(self._database)
         while has_shard_outputs(self._database):
@@ -187,73 +182,3 @@ def _advance_checkpoint(checkpoint: SourceCheckpoint, control: ControlData) -> S
     kept = {key: at for key, at in checkpoint.offsets.items() if checkpoint.topic_ids.get(key[0]) == ids.get(key[0])}
     lost = checkpoint.lost + control.lost_records
     return replace(checkpoint, offsets=kept | dict(control.offsets), topic_ids=ids, lost=lost)
-
-
-class LeaderElection(Role):
-    """Waits for the database's writer lock, and then runs the evaluator's service on this worker.
-
-    Other threads may read `service`, and `evaluator_address`, which says where the current evaluator is.
-    """
-
-    name = "evaluate"
-
-    def __init__(self, config: ClusterConfig, clock: WallClock, address: str) -> None:
-        super().__init__(config, clock)
-        self.evaluator_address: str | None = None
-        self._address = address
-        self._service: Service | None = None
-
-    @property
-    def service(self) -> Service | None:
-        """The evaluator's service, if it runs on this worker and is ready.
-
-        If the service has failed, another worker may be the evaluator by now, and only one may export the metrics.
-        """
-        service = self._service
-        return service if service and not service.why_not_ready else None
-
-    def _work(self) -> None:
-        while not self._stopping.is_set():
-            with self._config.connect() as database:
-                self._await_vacancy(database)
-            with suppress(StateLocked):
-                if not self._stopping.is_set():
-                    self._evaluate()
-
-    def _await_vacancy(self, database: Database) -> None:
-        """Returns when the cluster has no evaluator and wants this worker's settings.
-
-        If no evaluator has run under the wanted settings for a session timeout, this worker's become the wanted ones.
-        """
-        config, last_seen = self._config, monotonic()
-        while not self._stopping.is_set():
-            metadata, is_taken = read_metadata(database), postgres.has_writer(database.connection)
-            self.problem, self.evaluator_address = None, metadata.evaluator if is_taken else None
-            if is_taken and metadata.prepared == metadata.wanted:
-                last_seen = monotonic()
-            if not is_taken and monotonic() - last_seen > config.cluster.session_timeout / SECOND:
-                update_metadata(database, wanted=config.fingerprint)
-            database.commit()
-            if not is_taken and metadata.wanted == config.fingerprint:
-                break
-            self._stopping.wait(POLL_SECONDS)
-
-    def _evaluate(self) -> None:
-        """Runs the service until it fails, the cluster wants other settings, or the worker stops."""
-        config = self._config
-        with (
-            Service(lambda: config.settings, open_source=ShardSource, clock=self._clock) as service,
-            config.connect() as database,
-        ):
-            update_metadata(database, evaluator=self._address)
-            database.commit()
-            log.info("This worker is the evaluator")
-            self._service = service
-            try:
-                while self.service and read_metadata(database).wanted == config.fingerprint:
-                    database.rollback()
-                    if self._stopping.wait(POLL_SECONDS):
-                        break
-            finally:
-                self._service = None
-                log.info("This worker is no longer the evaluator")

@@ -20,14 +20,14 @@ from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Family, Series, expose
 from monitor.ingest.files.reference import ReferenceFiles
 from monitor.runtime.cluster.config import ClusterConfig, register
-from monitor.runtime.cluster.evaluator import LeaderElection
+from monitor.runtime.cluster.election import LeaderElection
 from monitor.runtime.cluster.forwarder import Forwarder
 from monitor.runtime.cluster.role import Role
 from monitor.runtime.cluster.shard_runner import ShardRunner
+from monitor.runtime.daemon.commands import Post
 from monitor.runtime.daemon.health import Health, file_series
 from monitor.runtime.daemon.included import complete
 from monitor.runtime.daemon.service import ReadSettings, require_reloadable
-from monitor.runtime.daemon.state import Post
 from monitor.store.database import Database
 from monitor.store.index_folder import REBUILD_REASONS
 

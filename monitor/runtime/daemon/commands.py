@@ -8,7 +8,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from monitor.engine.counts import Answer
+from monitor.ingest.batch import Records, Reject
+
 Command = TypeVar("Command")
+Post = Callable[[Records], tuple[Answer, list[Reject]]]
+"""Takes the events of one HTTP request, and returns what became of them."""
 
 
 class Unavailable(Exception):

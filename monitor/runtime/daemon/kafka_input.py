@@ -271,7 +271,7 @@ class KafkaInput:
 
 def _max_ahead(settings: Settings) -> int:
     """A KServe half waits in memory while the other half's partition is behind, so such partitions are kept close."""
-    return RESPONSE_WAIT if any(model.predictions.has_halves for model in settings.models.values()) else MAX_AHEAD
+    return RESPONSE_WAIT if settings.reads_kserve else MAX_AHEAD
 
 
 def _also_for(models: Set[str], part: Part, had: SourceCheckpoint, main: SourceCheckpoint) -> Iterable[Part]:

@@ -28,11 +28,11 @@ from monitor.export.prometheus.series import Series, expose
 from monitor.ingest.files.reference import ReferenceFiles
 from monitor.ingest.kafka.connection import client_class
 from monitor.rows.reader import CommittedRows
+from monitor.runtime.daemon.commands import Post
 from monitor.runtime.daemon.health import PAGE, SourceStatus, file_series
 from monitor.runtime.daemon.included import complete
 from monitor.runtime.daemon.snapshot import Snapshot
 from monitor.runtime.daemon.source import DirectSource, Feed, OpenSource
-from monitor.runtime.daemon.state import Post
 from monitor.runtime.daemon.writer import Writer
 from monitor.store.cluster import is_cluster
 from monitor.store.database import Database
@@ -149,7 +149,7 @@ class Service:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
         writer.freshness.wait()
-        own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
+        own_series = writer.health.expose(status or writer.state.source.reader, writer.deliveries.notifiers.values())
         page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1), *file_series(self.settings)])
         return self.snapshot.scrape() + own_series + page
 
@@ -175,10 +175,10 @@ class Service:
             job.reschedule(_Tick())
 
     def _deliver(self) -> None:
-        for notifier in self.writer.notifiers.values():
+        for notifier in self.writer.deliveries.notifiers.values():
             notifier.flush()
 
     def _await_deliveries(self) -> None:
         deadline = monotonic() + LAST_DELIVERY_SECONDS
-        for notifier in self.writer.notifiers.values():
+        for notifier in self.writer.deliveries.notifiers.values():
             notifier.wait(max(deadline - monotonic(), 0))

@@ -57,10 +57,6 @@ class Snapshot:
         models = {name: msgspec.Raw(msgspec.json.encode(model)) for name, model in self.report["models"].items()}
         return msgspec.json.encode({**self.report, "models": models})
 
-    @property
-    def metrics(self) -> bytes:
-        return self.scrape().text()
-
     def scrape(self) -> Scrape:
         return Scrape(self.figures, self.state.text)
 
@@ -89,12 +85,6 @@ class Snapshots:
         self.is_behind = False
         """Whether the latest snapshot has left some outdated parts to the next."""
         self.latest = self._take(engine, self._notes)
-
-    def refresh(self, changed: bool, notes: list[str]) -> None:
-        """Takes a new snapshot on the calling thread, if one is due."""
-        self.note(changed, notes)
-        if self.is_due:
-            self.publish(self.begin()())
 
     def note(self, changed: bool, notes: list[str]) -> None:
         """Records what a step has done. `notes` are the daemon's own, which go first in the report."""

@@ -70,8 +70,11 @@ class Source(Protocol):
     def poll(self) -> Input:
         """Returns what has come in since the last call, without waiting."""
 
-    def take_over_join(self) -> Iterator[Input]:
-        """Keeps other processes from changing the join until the commit, and yields all that they have joined."""
+    def has_events_in_transit(self, model: str) -> bool:
+        """Says whether the source may hold events of a model that it has read and that `poll` does not return yet."""
+
+    def drain(self, request: ForgetRequest) -> Iterator[Input]:
+        """Yields the events in transit that a `forget` may be about, so that it can remove them too."""
 
     def forget(self, request: ForgetRequest) -> None:
         """Is called when data has been removed. Of a model that is removed whole, nothing may be read again."""
@@ -154,15 +157,14 @@ class DirectSource:
         part = Part(replace(records, arrivals=np.full(len(records.payloads), wall)))
         return self._input(*self._pair([part]), wall, needs_commit=True)
 
-    def has_halves(self, model: str) -> bool:
-        """Says whether any of a model's KServe requests or responses are waiting."""
+    def has_events_in_transit(self, model: str) -> bool:
         return self._halves.has_waiting(model)
 
-    def release(self, request: ForgetRequest) -> Input:
-        """Ends the waits of the halves that a `forget` may be about, and returns their events."""
+    def drain(self, request: ForgetRequest) -> Iterator[Input]:
+        """Ends the waits of the KServe halves that a `forget` may be about, and yields their events."""
         wall = self._read_clock()
         pieces = self._halves.release_for(request, self._watermark(wall))
-        return self._input([(piece, None) for piece in pieces], Batch(), wall, needs_commit=True)
+        yield self._input([(piece, None) for piece in pieces], Batch(), wall, needs_commit=True)
 
     def forget(self, request: ForgetRequest) -> None:
         self._halves.forget(request)
@@ -178,9 +180,6 @@ class DirectSource:
 
     def lock_codebooks(self) -> None:
         """Does nothing: a single daemon shares its codebooks with no one."""
-
-    def take_over_join(self) -> Iterator[Input]:
-        return iter(())
 
     def save(self) -> Documents:
         self._leaps_changed = False

@@ -7,13 +7,9 @@ If a commit fails, the writer drops the `LoadedState` and loads a new one. A rel
 
 import logging
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from time import perf_counter
-
-import msgspec
 
 from monitor.alerting.receivers.grafana import GRAFANA
 from monitor.alerting.routing import KnownReceivers
@@ -22,7 +18,8 @@ from monitor.checks.disk import DiskWatch
 from monitor.checks.findings import Breach
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
-from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
+from monitor.core.times import MIN_TIME, MINUTE, WallClock
+from monitor.engine import commands
 from monitor.engine.counts import Answer
 from monitor.engine.engine import Engine
 from monitor.engine.forget.request import ForgetRequest, Forgotten
@@ -32,12 +29,13 @@ from monitor.runtime.daemon.background import Background
 from monitor.runtime.daemon.backlog import Uncommitted
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.included import LAST_GOOD
+from monitor.runtime.daemon.lost_commits import CommitCounter
+from monitor.runtime.daemon.outbox import fill_outbox
 from monitor.runtime.daemon.reload import Reload
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
 from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
-from monitor.store.logs import add_to_outbox, remove_from_outbox
-from monitor.store.sqlite import FILE_NAME, LAST_COMMIT_FILE
+from monitor.store.logs import remove_from_outbox
 from monitor.store.state import StateStore
 
 log = logging.getLogger(__name__)
@@ -47,9 +45,6 @@ MAX_COMMIT_INTERVAL = 10 * MINUTE
 """The stored time must be recent, or the next start would look like a leap of the clock."""
 MAX_INBOX_FOR_KAFKA, MAX_INBOX_FOR_REQUESTS = 250_000, 500_000
 """While the inboxes' load is this high, Kafka is not read, and requests with events wait. See `Inbox.load`."""
-
-Post = Callable[[Records], tuple[Answer, list[Reject]]]
-"""Takes the events of one HTTP request, and returns what became of them."""
 
 
 @dataclass(frozen=True)
@@ -173,20 +168,10 @@ class LoadedState:
         else:
             self._process(self.source.poll())
 
-    def settle(self, models: Collection[str], last: Callable[[], Input] | None = None) -> None:
-        """Catches up, and empties these models' inboxes by running their checks on this thread. None may be lent.
-
-        If `last` is given, its input is taken instead of catching up.
-        """
-        policy = self.engine.checks_in_place
-        self.engine.checks_in_place = lambda model, is_live: model.name in models or policy(model, is_live)
-        try:
-            if last:
-                self._process(last())
-            else:
-                self.catch_up()
-        finally:
-            self.engine.checks_in_place = policy
+    def settle(self, models: Collection[str]) -> None:
+        """Catches up, and empties these models' inboxes by running their checks on this thread. None may be lent."""
+        with self._checking_in_place(models):
+            self.catch_up()
 
     def post(self, records: Records) -> tuple[Answer, list[Reject]]:
         """Takes the events of one HTTP request, and returns what became of them."""
@@ -201,30 +186,27 @@ class LoadedState:
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline, and returns how many alerts ended."""
         self.source.lock_codebooks()
-        ended = self.engine.reset_baseline(model, start, end)
+        ended = commands.reset_baseline(self.engine, model, start, end)
         self.changed = True
         return ended
 
     def undo_reset(self, model: str, number: int | None) -> None:
         """Restores the baseline that a model had before its latest reset."""
         self.source.lock_codebooks()
-        self.engine.undo_reset(model, number)
+        commands.undo_reset(self.engine, model, number)
         self.changed = True
 
     def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
-        """Returns what a request would remove, and removes that if `confirm` is set."""
+        """Returns what a request would remove, and removes it if `confirm` is set."""
         self.settle([request.model])
         self.changed = True  # Even a plan saves the model and compacts its buckets.
-        if confirm:
-            # A plan that is refused must not disturb a cluster's shards, nor end the wait of a KServe half.
-            if self.settings.cluster:
-                self.engine.forget(request, confirm=False)
-            elif isinstance(self.source, DirectSource) and self.source.has_halves(request.model):
-                self.engine.forget(request, confirm=False)
-                self.settle([request.model], partial(self.source.release, request))
-            for joined in self.source.take_over_join():
-                self._process(joined)
-        forgotten = self.engine.forget(request, confirm)
+        if confirm and self.source.has_events_in_transit(request.model):
+            # The plan is tried first, so that a refused request leaves the source undisturbed.
+            commands.forget(self.engine, request, confirm=False)
+            with self._checking_in_place([request.model]):
+                for step_input in self.source.drain(request):
+                    self._process(step_input)
+        forgotten = commands.forget(self.engine, request, confirm)
         if confirm:
             self.source.forget(request)
         return forgotten
@@ -249,6 +231,16 @@ class LoadedState:
             self._commits.write_file(database.folder)
         self.source.on_commit()
         self._health.commits.observe(perf_counter() - began)
+
+    @contextmanager
+    def _checking_in_place(self, models: Collection[str]) -> Iterator[None]:
+        """During the block, runs these models' due checks on this thread, so that their inboxes are emptied."""
+        policy = self.engine.checks_in_place
+        self.engine.checks_in_place = lambda model, is_live: model.name in models or policy(model, is_live)
+        try:
+            yield
+        finally:
+            self.engine.checks_in_place = policy
 
     def _note_files(self) -> None:
         """Stores the definitions that are now the last good ones, and has the next step alert on the wrong files."""
@@ -292,7 +284,7 @@ class LoadedState:
         for seconds in result.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True
-        self._fill_outbox(result, wall)
+        self.changed |= fill_outbox(engine, self.settings, self._alertmanagers, result, wall)
         if step_input.batch.rejects and wall >= self._rejects_logged_at + LOG_REJECTS_EVERY:
             self._rejects_logged_at, first = wall, step_input.batch.rejects[0]
             log.warning("Rejected an event (%s): %s. /v1/rejects lists the latest", first.origin, first.detail)
@@ -313,75 +305,3 @@ class LoadedState:
         self._are_files_checked = True
         self.changed |= bool(findings)
         return self.engine.alerting.record_own_findings(findings, wall)
-
-    def _fill_outbox(self, result: StepResult, wall: int) -> None:
-        """Adds what is due after a step to the outbox: incidents, alerts for Alertmanager, and annotations."""
-        engine, notifications = self.engine, list(result.notifications)
-        if self._alertmanagers and engine.alerting.up_to_date:
-            lagging = (engine.models.keys() - engine.alerting.up_to_date) | self.settings.files.suspended
-            notifications += engine.alerting.router.for_alertmanagers(
-                self._alertmanagers, engine.alert_history, lagging, wall
-            )
-        for notification in notifications:
-            add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
-            self.changed = True
-        if self.settings.grafana:
-            views = {
-                name: model.view() for name, model in engine.models.items() if not (model.is_resting or model.loan)
-            }
-            for annotation in engine.alerting.router.for_grafana(views, engine.alert_history, result.ended, wall):
-                add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
-                self.changed = True
-
-
-@dataclass(frozen=True)
-class LostCommits:
-    commits: int
-    after: int  # the wall time of the last commit that survived
-    until: int  # the wall time of the last commit that was lost
-
-    def describe(self) -> str:
-        since = "the first start" if self.after == MIN_TIME else iso(self.after)
-        return (
-            f"{self.commits:,} commits are missing from the state, from {since} to {iso(self.until)}: {FILE_NAME}-wal "
-            "was lost or damaged, or the database was replaced by an older copy. Kafka's events are read again. Send "
-            "the HTTP events of that time again, and repeat its silences and baseline resets."
-        )
-
-
-@dataclass
-class CommitCounter:
-    """Notices that commits are missing from a SQLite state.
-
-    If its write-ahead log is lost or damaged, SQLite treats the log's commits as unfinished, and silently drops them.
-    So the number of the latest commit is kept twice: in the database, and in a small file beside it.
-    """
-
-    number: int = 0
-    time: int = MIN_TIME  # by the wall clock
-    losses: list[LostCommits] = field(default_factory=list)
-
-    def count(self, wall: int) -> None:
-        self.number, self.time = self.number + 1, wall
-
-    def compare_with_file(self, folder: Path) -> None:
-        """Records a loss if the file has a higher commit number than the database.
-
-        The file is written after the commit, so a crash alone never makes its number the higher one.
-        """
-        with suppress(FileNotFoundError, ValueError):
-            number, time = map(int, (folder / LAST_COMMIT_FILE).read_bytes().split())
-            if number > self.number:
-                self.losses.append(LostCommits(number - self.number, self.time, time))
-                self.number = number
-                log.error(self.losses[-1].describe())
-
-    def write_file(self, folder: Path) -> None:
-        """Overwrites the file in place, which needs no free space. The commit is durable, so an error is ignored."""
-        path = folder / LAST_COMMIT_FILE
-        with suppress(OSError), path.open("r+b" if path.exists() else "wb") as file:
-            file.write(f"{self.number:20} {self.time:20}\n".encode())
-
-    def notes(self) -> Iterator[str]:
-        """Yields a note for each loss. These notes never go away, since the totals may lack those events for good."""
-        return (loss.describe() for loss in self.losses)

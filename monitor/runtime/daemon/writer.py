@@ -15,10 +15,6 @@ from concurrent.futures import Future
 from time import thread_time
 from typing import Any, TypeVar
 
-from monitor.alerting.links import Links
-from monitor.alerting.notifier import IncidentNotifier, Notifier
-from monitor.alerting.receivers.alertmanager import AlertmanagerNotifier
-from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
 from monitor.checks.disk import DiskWatch
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
@@ -26,15 +22,15 @@ from monitor.core.times import WallClock
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import References
 from monitor.runtime.daemon.clock import ClockNotes
-from monitor.runtime.daemon.commands import CommandQueue, HeldCommands, refuse
+from monitor.runtime.daemon.commands import CommandQueue, HeldCommands, Post, refuse
 from monitor.runtime.daemon.freshness import Freshness
 from monitor.runtime.daemon.health import Health
+from monitor.runtime.daemon.outbox import Deliveries
 from monitor.runtime.daemon.rounds import Query, Rounds
 from monitor.runtime.daemon.snapshot import Snapshots
 from monitor.runtime.daemon.source import OpenSource
-from monitor.runtime.daemon.state import DaemonContext, LoadedState, Post
+from monitor.runtime.daemon.state import DaemonContext, LoadedState
 from monitor.store.database import STORE_ERRORS, Database, explain_store_error
-from monitor.store.logs import read_outbox
 
 log = logging.getLogger(__name__)
 
@@ -49,19 +45,13 @@ MAX_POLL_WAIT_SECONDS = 0.3
 MAX_SLEEP_SECONDS = 1
 """The writer also wakes by itself, since the service's ticks stop when the system clock jumps back."""
 _STOPPING = "The daemon is stopping, or is no longer its cluster's evaluator. Try again"
-NOTIFIERS: dict[str, type[Notifier]] = {
-    "webhook": IncidentNotifier,
-    "apprise": IncidentNotifier,
-    "alertmanager": AlertmanagerNotifier,
-    "grafana": GrafanaNotifier,
-}
 
 
 class Writer:
     """Loads the state and starts the thread. Raises UserError if the state cannot be loaded.
 
-    Other threads may read `state.settings`, `state.source.reader`, `snapshots.latest`, `notifiers`, `health`,
-    `clock`, `freshness` and `problem`.
+    Other threads may read `state.settings`, `state.source.reader`, `snapshots.latest`, `deliveries.notifiers`,
+    `health`, `clock`, `freshness` and `problem`.
     """
 
     def __init__(
@@ -78,7 +68,7 @@ class Writer:
         self.health.index_rebuilds = database.index_folder.rebuilds
         self.problem: str | None = None
         """Why the last step failed, if it did."""
-        self.notifiers: dict[str, Notifier] = {}
+        self.deliveries = Deliveries(database, clock, self.wake)
         self._database = database
         disk = DiskWatch(str(database.folder))
         self._context = DaemonContext(database, clock, self.health, disk, open_source, self.wake)
@@ -94,8 +84,6 @@ class Writer:
         self._unanswered: list[Future[Any]] = []  # of all that has been taken from those queues
         self._awaiting_snapshot: list[tuple[int, Answers]] = []  # each with the request that must be shown first
         self._logged_as_firing: set[str] = set()
-        self._newest_outbox_id = 0  # the notifiers have been handed the entries up to this one
-        self._delivered_ids: set[int] = set()
         try:
             self._load(settings, references, requests=0)
         except STORE_ERRORS as error:
@@ -190,12 +178,12 @@ class Writer:
             state.catch_up()
         after_snapshot += has_reloaded
         # 3. Commit.
-        delivered = set(self._delivered_ids)
+        delivered = set(self.deliveries.delivered_ids)
         has_changed = state.changed or bool(delivered)
         if has_changed or is_last or not self._database.end_read_transaction():
             state.commit(delivered)
             self._publish_commit()
-        self._delivered_ids -= delivered
+        self.deliveries.delivered_ids -= delivered
         self.snapshots.note(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
         self.health.catching_up = state.source.catching_up
         if self.problem:
@@ -266,7 +254,7 @@ class Writer:
         except UserError as error:
             future.set_exception(error)
             return []
-        self._configure_notifiers(reload.settings)
+        self.deliveries.configure(reload.settings)
         self.snapshots.hurry()
         return [(future, None)]
 
@@ -274,11 +262,7 @@ class Writer:
         """Hands the committed outbox entries to the notifiers, and updates the daemon's own series and its log."""
         self.health.disk_used = self._database.bytes_used()
         self.health.lost_records, self.health.remade_topics = self.state.source.losses
-        entries = read_outbox(self._database, after=self._newest_outbox_id)
-        if entries:
-            self._newest_outbox_id = entries[-1].id
-        for notifier in self.notifiers.values():
-            notifier.accept(entries, self.state.engine.alerting.notification_log.firing_at(notifier.name))
+        self.deliveries.hand_out(self.state.engine.alerting.notification_log)
         self._log_alerts()
 
     def _log_alerts(self) -> None:
@@ -299,29 +283,12 @@ class Writer:
         self.health.catching_up = self.state.source.catching_up
         # If these counters were 0 until the first commit, each restart would look like a new loss.
         self.health.lost_records, self.health.remade_topics = self.state.source.losses
-        self._configure_notifiers(settings)
+        self.deliveries.configure(settings)
         self.state.changed = True
-
-    def _configure_notifiers(self, settings: Settings) -> None:
-        notifiers = {}
-        for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
-            known = self.notifiers.get(name)
-            reusable = known if known and known.receiver.kind == receiver.kind else None
-            notifiers[name] = reusable or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
-            notifiers[name].receiver, notifiers[name].links = receiver, Links.of(settings)
-        self.notifiers, self._newest_outbox_id = notifiers, 0
 
     def _replace_state(self) -> None:
         self.state.close()
         self._load(self.state.settings, self.state.references, self.state.requests)
-
-    def _on_delivered(self, outbox_id: int) -> None:
-        """Remembers a delivered entry until its removal from the outbox is committed.
-
-        An entry that stayed in the outbox would be sent again, out of order.
-        """
-        self._delivered_ids.add(outbox_id)
-        self.wake()
 
     def _fail(self, error: Exception) -> None:
         """Refuses all that is unanswered. Memory may be ahead of the database, so the next step loads it again."""

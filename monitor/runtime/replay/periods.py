@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from monitor.config.base import period
 from monitor.config.limits import Limit
-from monitor.core.times import DAY, floor
+from monitor.config.model import ModelSettings
+from monitor.core.times import DAY, floor, format_duration
+from monitor.runtime.replay.spool import Spool
 
 MIN_SPAN_FOR_DEFAULTS = 6 * DAY
 """Data that spans this long is replayed with the daemon's defaults. A week of daily batches spans six days."""
@@ -24,6 +26,31 @@ class Periods(NamedTuple):
     bucket: int
     windows: tuple[str, ...]
     baseline: int
+
+
+def fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, str | None]:
+    """Returns the settings to replay with, and any note for the report.
+
+    If none of `bucket`, `windows` and `baseline` is set, and the data is too short for their defaults, all three are
+    chosen to suit the data.
+    """
+    extent = spool.extent()
+    if not extent.count:
+        return settings, "the files hold no prediction of this model."
+    if spool.timeless:
+        return settings, (
+            "the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
+            "If the time is in another field, name it: `fields: {ts: ...}`."
+        )
+    if settings.bucket is not None or settings.windows is not None or settings.baseline is not None:
+        return settings, None
+    if not (periods := shorter_periods(extent.count, extent.core_span, settings.alerts)):
+        return settings, None
+    return settings.model_copy(update=periods._asdict()), (
+        f"the data spans under a week, so this replay chose buckets of {format_duration(periods.bucket)}, windows of "
+        f"{', '.join(periods.windows)} and a baseline of {format_duration(periods.baseline)}. A daemon would not use "
+        "these, and may raise other alerts. To see a daemon's alerts, replay a week or more, or set `baseline: 7d`."
+    )
 
 
 def shorter_periods(count: int, span: int, limits: Iterable[Limit] = ()) -> Periods | None:

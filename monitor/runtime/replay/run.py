@@ -6,7 +6,7 @@ its events in order of time. Afterwards it names the *unjudged* models, for whic
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +15,9 @@ from monitor.alerting.alert import NO_MODEL
 from monitor.checks.arrivals import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.times import MIN_TIME, format_duration
+from monitor.core.times import MIN_TIME
 from monitor.engine.counts import rejects_by_model
 from monitor.engine.engine import Engine
-from monitor.engine.pipeline import ModelPipeline
 from monitor.engine.replay_end import end_at, keep_all_buckets
 from monitor.ingest.batch import Batch, Events, Reject
 from monitor.ingest.files.listing import Listing, describe_unreadable, list_files
@@ -26,10 +25,11 @@ from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
 from monitor.report.incidents import IncidentSummary, summarize_incidents
-from monitor.report.schema import ModelReport, Report
+from monitor.report.schema import Report
 from monitor.runtime.replay.exports import FileDecoder
-from monitor.runtime.replay.periods import shorter_periods
+from monitor.runtime.replay.periods import fit_periods
 from monitor.runtime.replay.spool import Spool
+from monitor.runtime.replay.unjudged import unjudged_models
 from monitor.store.database import Database
 
 
@@ -79,7 +79,7 @@ def replay_listing(
         database = opened.enter_context(Database(folder, durable=False, throwaway=True))
         rejects = _decode(files, decoder, spools, database, callbacks)
 
-        fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}
+        fitted = {name: fit_periods(models[name], spool) for name, spool in spools.items()}
         notes = [f"{name}: {note}" for name, (_, note) in fitted.items() if note]
         if unreadable := [*listing.unreadable, *files.unreadable.values()]:
             *problems, count = describe_unreadable(unreadable)
@@ -136,31 +136,6 @@ def _decode(
     return by_model
 
 
-def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, str | None]:
-    """Returns the settings to replay with, and any note for the report.
-
-    If none of `bucket`, `windows` and `baseline` is set, and the data is too short for their defaults, all three are
-    chosen to suit the data.
-    """
-    extent = spool.extent()
-    if not extent.count:
-        return settings, "the files hold no prediction of this model."
-    if spool.timeless:
-        return settings, (
-            "the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
-            "If the time is in another field, name it: `fields: {ts: ...}`."
-        )
-    if settings.bucket is not None or settings.windows is not None or settings.baseline is not None:
-        return settings, None
-    if not (periods := shorter_periods(extent.count, extent.core_span, settings.alerts)):
-        return settings, None
-    return settings.model_copy(update=periods._asdict()), (
-        f"the data spans under a week, so this replay chose buckets of {format_duration(periods.bucket)}, windows of "
-        f"{', '.join(periods.windows)} and a baseline of {format_duration(periods.baseline)}. A daemon would not use "
-        "these, and may raise other alerts. To see a daemon's alerts, replay a week or more, or set `baseline: 7d`."
-    )
-
-
 def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, callbacks: ReplayCallbacks) -> None:
     """Runs one model on the time of its own events. Rejected rows have no time, so all are counted at the end."""
     model, rows_done, events_read = engine.models[name], 0, 0
@@ -176,47 +151,3 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, callb
     engine.ingest(Batch(), newest, only=name)
     model.count_rejects(rejected, events_read)
     engine.finish(name, spool.timeless)
-
-
-def unjudged_models(engine: Engine, report: Report) -> Iterator[str]:
-    """Yields a sentence for each model that could not have raised an alert. Models with no predictions are left out."""
-    with_predictions = {name: section for name, section in report["models"].items() if section["versions"]}
-    if not with_predictions:
-        yield "No alert could fire, since the files hold no prediction. Give the predictions before --outcomes."
-    for name, section in with_predictions.items():
-        if reason := _why_unjudged(engine.models[name], section):
-            yield f"{name}: {reason}"
-
-
-def _why_unjudged(model: ModelPipeline, report: ModelReport) -> str | None:
-    settings = model.settings
-    if not report["clock"]:
-        return "no alert could fire, since the predictions have no ts. Name their time with `fields: {ts: ...}`."
-    if settings.watched and "MetricDrop" not in settings.checks.disable:
-        if model.checks.drop_could_fire(model.view()):
-            return None
-        alone = " To gate on the fixed limits alone, set `checks: {disable: [MetricDrop, MetricDecay]}`."
-        return f"no drop could fire, since {_why_no_drop(report)}{alone if settings.alerts else ''}"
-    if settings.alerts and not model.checks.threshold_could_fire:
-        cause = _why_no_window(report) or "no window has `min_n` cases. Give the limits a longer `window`."
-        return f"no fixed limit could fire, since {cause}"
-    return None
-
-
-def _why_no_drop(report: ModelReport) -> str:
-    if cause := _why_no_window(report):
-        return cause
-    if report["baseline"]["outcomes"]["state"] == "learning":
-        return "the baseline is not learned. Shorten `baseline`, or give a `reference`."
-    return "no window after the baseline's start has enough labelled cases. Use longer `windows`, or more rows."
-
-
-def _why_no_window(report: ModelReport) -> str | None:
-    versions = report["versions"].values()
-    if not any(version["total"]["labelled"] for version in versions):
-        return "no prediction has an outcome. Check the labels' field and ids with `model-monitor check`."
-    if not any(version["mature"] for version in versions) or not report["mature_until"]:
-        return "no window is mature. Set `labels.mature_after`."
-    if all(version["held"] for version in versions):
-        return "the mature windows lack labels. Give the outcomes of the whole period."
-    return None

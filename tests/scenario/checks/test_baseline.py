@@ -8,6 +8,7 @@ import pytest
 from monitor.baseline.period import weekend_offset
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, is_weekend
+from monitor.engine import commands
 from monitor.windows import buckets
 from tests.driver import START, printed
 from tests.scenario.checks.serving import STEP, Served, apart, at, events, flip, lose_x
@@ -71,7 +72,7 @@ def test_a_baseline_outlives_retention_and_a_restart(tmp_path, monkeypatch):
         model.restart()
         assert (baseline_accuracy(model), baseline(model)) == before
         with pytest.raises(UserError, match="past `retention`"):
-            model.engine.reset_baseline("m", START + 2 * HOUR, START + 4 * HOUR)
+            commands.reset_baseline(model.engine, "m", START + 2 * HOUR, START + 4 * HOUR)
 
 
 def test_a_few_early_events_do_not_start_the_baseline(tmp_path):
@@ -118,7 +119,7 @@ def test_the_baseline_starts_with_the_outcomes_unless_the_earlier_predictions_ha
 def test_reset_accepts_the_present_and_not_the_days_before_it(tmp_path):
     with Served.learned(tmp_path) as model:
         model.serve(20 * MINUTE, flip(0.3))
-        assert model.engine.reset_baseline("m", None, None) == len(model.alerts())
+        assert commands.reset_baseline(model.engine, "m", None, None) == len(model.alerts())
         model.serve(3 * HOUR, flip(0.3))
         assert {alert["ending"] for alert in model.alerts()} == {"accepted"}
         assert model.notified == ["critical", "resolved"]
@@ -131,14 +132,14 @@ def test_reset_accepts_the_present_and_not_the_days_before_it(tmp_path):
 def test_reset_takes_a_period_and_refuses_a_wrong_one(tmp_path):
     with Served(tmp_path) as model:
         with pytest.raises(UserError, match="no prediction yet"):
-            model.engine.reset_baseline("m", None, None)
+            commands.reset_baseline(model.engine, "m", None, None)
         model.learn()
         refusals = {(60, 30): "must be before", (600, 700): "ahead of the model's clock", (-90, -30): "No prediction"}
         for (start, end), words in refusals.items():
             with pytest.raises(UserError, match=words):
-                model.engine.reset_baseline("m", START + start * MINUTE, START + end * MINUTE)
+                commands.reset_baseline(model.engine, "m", START + start * MINUTE, START + end * MINUTE)
         assert baseline(model)["source"] == "first days"
-        model.engine.reset_baseline("m", START + HOUR, START + 90 * MINUTE)
+        commands.reset_baseline(model.engine, "m", START + HOUR, START + 90 * MINUTE)
         assert [baseline(model)[key] for key in ("start", "end", "predictions")] == [at(60), at(90), 6 * 300]
 
 
@@ -198,7 +199,7 @@ def test_reset_gives_new_bins_to_a_feature_that_has_outgrown_its_own(tmp_path):
     with Served.learned(tmp_path) as model:
         model.serve(30 * MINUTE, moved_by(10))
         assert any("the feature noise are beyond its bins" in note for note in model.report()["notes"])
-        model.engine.reset_baseline("m", None, None)
+        commands.reset_baseline(model.engine, "m", None, None)
         model.learn(change=moved_by(10))
         model.restart()
         assert (model.names(firing=True), model.report()["notes"]) == (set(), [])

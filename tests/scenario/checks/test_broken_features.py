@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.engine import commands
 from monitor.join.features import FIRST_BIN, Feature
 from tests.driver import START, Driver
 from tests.scenario.checks.serving import Served, lose_x
@@ -58,7 +59,7 @@ def test_a_feature_that_stays_broken_never_becomes_normal_and_new_categories_do(
             model.restart()
         assert {alert["feature"]: alert["ending"] for alert in model.alerts()} == {"noise": None, "device": "persisted"}
         assert len(model.alerts()) == 2
-        model.engine.reset_baseline("m", None, None)
+        commands.reset_baseline(model.engine, "m", None, None)
         model.serve(HOUR, breaks, size=60)
         assert model.names(firing=True) == set()
 

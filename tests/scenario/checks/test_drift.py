@@ -8,6 +8,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.stats import ks_2samp, ncx2, wasserstein_distance
 
 from monitor.core.times import HOUR, MINUTE
+from monitor.engine import commands
 from monitor.join import binning
 from monitor.stats import distances
 from tests.driver import START, Driver, alike, printed
@@ -139,7 +140,7 @@ def test_features_can_be_added_and_removed(tmp_path):
             "noise": True,
             "x": False,
         }
-        model.engine.reset_baseline("m", None, None)
+        commands.reset_baseline(model.engine, "m", None, None)
         model.serve(10 * MINUTE)
         assert (model.version()["drift"]["noise"]["distance"] > 0, model.alerts()) == (True, [])
 

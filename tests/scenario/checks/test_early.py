@@ -7,6 +7,7 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
 from monitor.aggregates.statistics import Stat
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, iso
+from monitor.engine import commands
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.panel import VersionPanel
 from monitor.export.page.render import standalone_page
@@ -194,7 +195,7 @@ def test_a_reset_accepts_the_drop_and_disabling_ends_the_alert(tmp_path):
     with Slow(tmp_path, labels={"wait": "40d"}) as model:
         model.serve(8)
         model.serve(4, recall=BAD)
-        model.engine.reset_baseline(MODEL, None, None)
+        commands.reset_baseline(model.engine, MODEL, None, None)
         model.serve(8, recall=BAD)
         assert {alert.ending for alert in model.alerts()} == {"accepted"}
         model.serve(5, recall=0.1)

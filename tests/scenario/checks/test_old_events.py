@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE, iso
+from monitor.engine import commands
 from monitor.windows import buckets
 from tests.driver import START, records
 from tests.scenario.checks.serving import STEP, Served, events, flip
@@ -177,7 +178,7 @@ def test_a_reset_takes_the_history_that_was_left_out(tmp_path):
         model.serve(10 * MINUTE, version="live")
         model.feed(dated(3000, YEAR_AGO, version="other"))
         model.learn(version="live")
-        model.engine.reset_baseline("m", YEAR_AGO, None)
+        commands.reset_baseline(model.engine, "m", YEAR_AGO, None)
         model.serve(30 * MINUTE, version="live")
         assert (model.model()["baseline"]["outcomes"]["predictions"], left_out(model)) == (3000, [])
 

@@ -13,6 +13,7 @@ from monitor.baseline.bin_history import BinHistory
 from monitor.baseline.days import MeasuredDays
 from monitor.baseline.model import BaselineModel
 from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.engine import commands
 from monitor.engine.forget.request import ForgetRequest
 from monitor.join.scope import Scope
 from monitor.store.sqlite import FILE_NAME
@@ -127,11 +128,11 @@ def send_late_rows(model, size=SIZE):
 
 
 def forget_half_an_hour(model):
-    model.engine.forget(ForgetRequest("m", Scope(START + 80 * MINUTE, START + 110 * MINUTE)), confirm=True)
+    commands.forget(model.engine, ForgetRequest("m", Scope(START + 80 * MINUTE, START + 110 * MINUTE)), confirm=True)
 
 
 def reset(model):
-    model.engine.reset_baseline("m", START + HOUR, START + 3 * HOUR)
+    commands.reset_baseline(model.engine, "m", START + HOUR, START + 3 * HOUR)
 
 
 def reset_and_undo(model):
@@ -140,7 +141,7 @@ def reset_and_undo(model):
     model.report()
     model.engine.commit()
     send_late_rows(model)
-    model.engine.undo_reset("m")
+    commands.undo_reset(model.engine, "m")
 
 
 @pytest.mark.parametrize("change", [send_late_rows, forget_half_an_hour, reset, reset_and_undo])
@@ -245,7 +246,7 @@ def test_forget_leaves_no_fit_behind(tmp_path):
         with restarted(running) as copy:
             forget_half_an_hour(copy)
             assert not stored(copy)
-        running.engine.forget(ForgetRequest("m"), confirm=True)
+        commands.forget(running.engine, ForgetRequest("m"), confirm=True)
         running.engine.commit()
         assert not stored(running)
 

@@ -7,6 +7,7 @@ import pytest
 
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.engine import commands
 from monitor.windows import buckets
 from tests.driver import MODEL, START
 from tests.scenario.checks.serving import Served, events, flip, lose_x
@@ -15,7 +16,7 @@ from tests.scenario.checks.test_early import BAD, Slow
 
 
 def accept(model):
-    model.engine.reset_baseline(MODEL, None, None)
+    commands.reset_baseline(model.engine, MODEL, None, None)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_an_undone_acceptance_alerts_again_however_long_the_fault_was_normal(tmp
         model.engine.commit()
         model.restart()
         assert not model.names(firing=True)
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         model.engine.commit()
         model.restart()
         model.serve(10 * MINUTE, fault)
@@ -46,7 +47,7 @@ def test_an_undo_after_the_fault_is_mended_raises_nothing(tmp_path):
         model.serve(20 * MINUTE, flip(0.3))
         accept(model)
         model.serve(HOUR)
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         model.serve(HOUR)
         assert {alert["ending"] for alert in model.alerts()} == {"accepted"}
 
@@ -58,7 +59,7 @@ def test_an_early_drop_fires_again(tmp_path):
         accept(model)
         model.serve(3, recall=BAD)
         assert not model.firing()
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         model.serve(1, recall=BAD)
         assert model.firing()
 
@@ -69,24 +70,24 @@ def test_the_earlier_baseline_outlives_retention_for_a_week_and_resets_are_undon
     with Served.learned(tmp_path, retention="1d", labels=labels, features={}) as model:
         first = baseline_accuracy(model), baseline(model)
         with pytest.raises(UserError, match="no reset to undo"):
-            model.engine.undo_reset(MODEL)
+            commands.undo_reset(model.engine, MODEL)
         accept(model)
         model.advance(START + 5 * DAY)
         model.serve(30 * MINUTE)
         second = baseline(model)
         accept(model)
         with pytest.raises(UserError, match=r"is number 2, of .* not 1"):
-            model.engine.undo_reset(MODEL, 1)
-        model.engine.undo_reset(MODEL, 2)
+            commands.undo_reset(model.engine, MODEL, 1)
+        commands.undo_reset(model.engine, MODEL, 2)
         assert baseline(model) == second
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         assert (baseline_accuracy(model), baseline(model)) == first
 
         accept(model)
         model.advance(model.now + 7 * DAY + HOUR)
         model.restart()
         with pytest.raises(UserError, match="no reset to undo"):
-            model.engine.undo_reset(MODEL)
+            commands.undo_reset(model.engine, MODEL)
         assert set(model.engine.models[MODEL].view().buckets.pins) == {"inputs", "outcomes"}
 
 
@@ -99,7 +100,7 @@ def test_a_feature_gets_its_earlier_bins_back(tmp_path):
         bins = [each["name"] for each in model.version()["drift"]["noise"]["bins"]]
         accept(model)
         model.serve(HOUR, moved)
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         model.serve(30 * MINUTE, moved)
         assert [each["name"] for each in model.version()["drift"]["noise"]["bins"]] == bins
         assert {alert["feature"] for alert in model.alerts(firing=True)} == {"noise"}
@@ -111,6 +112,6 @@ def test_the_reference_file_is_the_baseline_again(tmp_path):
         model.serve(20 * MINUTE, flip(0.3))
         accept(model)
         model.serve(20 * MINUTE, flip(0.3))
-        model.engine.undo_reset(MODEL)
+        commands.undo_reset(model.engine, MODEL)
         model.serve(10 * MINUTE, flip(0.3))
         assert (baseline(model)["source"], "MetricDrop" in model.names(firing=True)) == ("reference", True)

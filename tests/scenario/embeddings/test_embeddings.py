@@ -16,6 +16,7 @@ from monitor import evaluate
 from monitor.client.client import _to_json_value
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.engine import commands
 from monitor.engine.forget.request import ForgetRequest
 from monitor.ingest.batch import Records
 from monitor.ingest.decoder import Decoder
@@ -25,7 +26,7 @@ from monitor.ingest.tables import hash_ids
 from monitor.join import vector_sample
 from monitor.join.codebook import Codebook
 from monitor.join.scope import Scope
-from monitor.runtime.cluster import forwarder
+from monitor.runtime.cluster import shared_encoder
 from monitor.store.blocks import unpack_records
 from monitor.store.database import Database
 from monitor.store.schema import journal
@@ -135,12 +136,12 @@ def test_a_new_length_alerts_and_a_reset_makes_it_normal_until_it_is_undone(serv
     assert "has the wrong length" in service.summary()
     assert "48 numbers" in service.summary()
     assert service.model()["irregular"] == {"embeddings_of_wrong_length": 2 * ROWS}
-    service.engine.reset_baseline(MODEL, None, None)
+    commands.reset_baseline(service.engine, MODEL, None, None)
     service.serve(3 * DAY, v1=NEW)
     assert service.firing() == []
     assert service.drift()["distance"] < service.drift()["limit"]
     assert service.model()["irregular"] == {"embeddings_of_wrong_length": 2 * ROWS}
-    service.engine.undo_reset(MODEL)
+    commands.undo_reset(service.engine, MODEL)
     service.serve(STEP, v1=NEW)
     assert service.model()["irregular"] == {"embeddings_of_wrong_length": 3 * ROWS}
 
@@ -150,7 +151,7 @@ def test_a_second_encoder_alerts_for_its_version_and_gets_its_own_directions_by_
     service.serve(3 * DAY)
     service.serve(2 * STEP, v1=OLD, v2=encoder)
     assert service.firing() == [("FeatureBroken", "text", "v2")]
-    service.engine.reset_baseline(MODEL, None, None)
+    commands.reset_baseline(service.engine, MODEL, None, None)
     service.serve(3 * DAY, v1=OLD, v2=encoder)
     service.restart()
     # A later version may use either encoder, but a known one must keep to its own.
@@ -207,10 +208,10 @@ def test_the_sample_is_bounded_survives_restarts_and_is_deleted_once_it_has_serv
 
 def test_forget_and_a_removed_setting_delete_sampled_vectors(service):
     service.serve(2 * STEP)
-    service.engine.forget(ForgetRequest(MODEL, Scope(START, START + STEP)), confirm=True)
+    commands.forget(service.engine, ForgetRequest(MODEL, Scope(START, START + STEP)), confirm=True)
     assert sorted(piece["ts"] for piece in service.stored_vectors()) == [*range(START + STEP, service.now, MINUTE)]
     gone = f"v1-{START + STEP}"
-    service.engine.forget(ForgetRequest(MODEL, ids=frozenset([gone])), confirm=True)
+    commands.forget(service.engine, ForgetRequest(MODEL, ids=frozenset([gone])), confirm=True)
     service.serve(STEP)
     stored = [piece["id_hi"] for piece in service.stored_vectors()]
     assert len(stored) == 2 * ROWS - 1
@@ -281,8 +282,8 @@ def test_a_shift_of_three_deviations_never_reads_as_no_distance(kind):
 def test_two_forwarders_share_one_sample_and_fit_what_a_single_daemon_does(tmp_path, monkeypatch):
     monkeypatch.setattr(vector_sample, "MAX_VECTORS", 400)
     metadata = SimpleNamespace(revision=0)
-    monkeypatch.setattr(forwarder, "min_shard_watermark", lambda _: START)
-    monkeypatch.setattr(forwarder, "update_metadata", lambda _, revision: setattr(metadata, "revision", revision))
+    monkeypatch.setattr(shared_encoder, "min_shard_watermark", lambda _: START)
+    monkeypatch.setattr(shared_encoder, "update_metadata", lambda _, revision: setattr(metadata, "revision", revision))
     models = {MODEL: ModelSettings.model_validate(SETTINGS)}
     config = SimpleNamespace(
         settings=SimpleNamespace(models=models),
@@ -290,7 +291,7 @@ def test_two_forwarders_share_one_sample_and_fit_what_a_single_daemon_does(tmp_p
         load_codebook=lambda name, store: Codebook(name, models[name], store, 0),
     )
     with Service(tmp_path / "single") as single, closing(Database(tmp_path / "shared")) as shared:
-        workers = [forwarder.SharedEncoder(config, shared) for _ in range(2)]
+        workers = [shared_encoder.SharedEncoder(config, shared) for _ in range(2)]
         for at in range(DAY // STEP + 2):
             batch = single.send(single.vectors(OLD))
             encoded = workers[at % 2].encode(batch)[MODEL]

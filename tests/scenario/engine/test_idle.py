@@ -14,7 +14,7 @@ from monitor.report import summary_cache
 from monitor.runtime.daemon import parts, snapshot
 from monitor.runtime.daemon.snapshot import Snapshots
 from tests.driver import START, Driver
-from tests.running import parse_series
+from tests.running import parse_series, refresh
 from tests.series import report_series
 
 LABELS = {"wait": "20m", "grace": "7m"}
@@ -44,9 +44,9 @@ def step(driver, at, predictions=(), outcomes=()):
 
 
 def refreshed(snapshots):
-    snapshots.refresh(True, [])
+    refresh(snapshots)
     while snapshots.is_behind:
-        snapshots.refresh(False, [])
+        refresh(snapshots, changed=False)
     return snapshots.latest
 
 
@@ -55,7 +55,7 @@ def assert_as_from_scratch(taken, driver):
     assert taken.report == report
     assert taken.report_json == msgspec.json.encode(report)
     fresh = expose(report_series(report, views, driver.engine.firing))
-    assert sorted(taken.metrics.splitlines()) == sorted(fresh.splitlines())
+    assert sorted(taken.scrape().text().splitlines()) == sorted(fresh.splitlines())
 
 
 @pytest.fixture(autouse=True)
@@ -194,7 +194,7 @@ def test_the_models_that_time_has_changed_are_built_a_few_at_a_time(fleet, calls
     monkeypatch.setattr(snapshot, "monotonic", lambda: calls["build_section"] * snapshot.SLICE_SECONDS * 0.6)
     monkeypatch.setattr(snapshots, "_taken_at", 0)
     step(driver, driver.now + MINUTE)
-    snapshots.refresh(True, [])
+    refresh(snapshots)
     assert (calls["build_section"], snapshots.is_behind) == (2, True)
     assert_as_from_scratch(refreshed(snapshots), driver)
 

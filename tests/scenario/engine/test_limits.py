@@ -3,6 +3,7 @@
 import pytest
 
 from monitor.core.times import HOUR, MINUTE
+from monitor.engine import commands
 from tests.driver import START, Driver
 from tests.scenario.engine.test_alerts import RECALL, alerts, minute, model, positives, serve
 
@@ -26,7 +27,7 @@ def test_an_alert_on_a_segment_stays_while_the_whole_model_is_silent(tmp_path):
 def test_a_baseline_reset_does_not_restart_the_wait_of_a_limit(tmp_path):
     with Driver(tmp_path, model(RECALL | {"for": "3m"})) as driver:
         serve(driver, 0, 0, 0)
-        driver.engine.reset_baseline("m", None, None)
+        commands.reset_baseline(driver.engine, "m", None, None)
         serve(driver, 0)
         assert alerts(driver, "started") == [(minute(4),)]
 

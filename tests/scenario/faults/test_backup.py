@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from monitor.core.errors import UserError
-from monitor.store.database import Database, back_up
+from monitor.store.backup import back_up
+from monitor.store.database import Database
 from monitor.store.sqlite import FILE_NAME
 from tests.driver import version_of
 from tests.running import command, produce

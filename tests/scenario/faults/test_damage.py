@@ -13,8 +13,9 @@ import pytest
 from monitor.core.errors import UserError
 from monitor.core.times import MINUTE
 from monitor.store import logs, schema, verification
+from monitor.store.backup import back_up
 from monitor.store.columns import Checksummed, CorruptState
-from monitor.store.database import Database, back_up
+from monitor.store.database import Database
 from monitor.store.halves import HalfBlocks
 from monitor.store.inbox import add_to_inbox
 from monitor.store.sqlite import FILE_NAME

@@ -12,7 +12,8 @@ from monitor.core import times
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, iso
 from monitor.engine.pipeline import ModelPipeline
 from monitor.ingest.kserve.halves import REQUEST_WAIT, RESPONSE_WAIT
-from monitor.store.database import Database, back_up
+from monitor.store.backup import back_up
+from monitor.store.database import Database
 from monitor.store.halves import HalfBlocks
 from tests.calls import (
     KSERVE,

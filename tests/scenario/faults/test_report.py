@@ -8,7 +8,7 @@ from monitor.export.prometheus import report
 from monitor.report import build
 from monitor.runtime.daemon.snapshot import Snapshots
 from tests.driver import Driver
-from tests.running import LIMITS_ONLY, WATCHED, parse_series, positives
+from tests.running import LIMITS_ONLY, WATCHED, parse_series, positives, refresh
 from tests.scenario.faults.inside import note, scored
 from tests.services.waiting import wait_for
 
@@ -84,7 +84,7 @@ def test_a_history_query_that_fails_costs_no_commit(start_inside, monkeypatch):
 
 def test_a_stale_model_keeps_the_times_of_its_figures(tmp_path, monkeypatch):
     def clock_series():
-        return parse_series(snapshots.latest.metrics.decode())["clock_timestamp_seconds"]
+        return parse_series(snapshots.latest.scrape().text().decode())["clock_timestamp_seconds"]
 
     with Driver(tmp_path, MODELS["bad"]) as driver:
         driver.feed([{"id": 1, "score": 0.9, "label": 1}])
@@ -94,8 +94,8 @@ def test_a_stale_model_keeps_the_times_of_its_figures(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             break_the_report_of_bad(patch)
             driver.advance(driver.now + MINUTE)
-            snapshots.refresh(True, [])
+            refresh(snapshots)
             assert snapshots.latest.report["models"]["m"]["failing_checks"] == ["report"]
             assert clock_series() == before
-        snapshots.refresh(True, [])
+        refresh(snapshots)
         assert clock_series() != before

@@ -3,6 +3,7 @@
 import numpy as np
 
 from monitor.core.times import HOUR, MINUTE
+from monitor.engine import commands
 from monitor.engine.forget.request import ForgetRequest
 from monitor.join.scope import Scope
 from tests.driver import MODEL, START
@@ -75,7 +76,7 @@ def forget(driver, start=None, end=None, version=None, confirm=True, commit=True
 
 
 def carry_out(driver, request, confirm=True, commit=True):
-    forgotten = driver.engine.forget(request, confirm)
+    forgotten = commands.forget(driver.engine, request, confirm)
     if commit:
         driver.engine.commit()
     return forgotten

@@ -7,6 +7,7 @@ import sqlalchemy as sql
 
 from monitor.baseline.variation import VariationState
 from monitor.core.times import DAY, HOUR, MINUTE, iso
+from monitor.engine import commands
 from monitor.engine.forget.request import ForgetRequest
 from monitor.join.scope import Scope
 from monitor.store import schema
@@ -69,7 +70,7 @@ def test_an_id_leaves_the_examples_of_every_stored_alert(tmp_path):
         engine, alerts = model.engine, model.engine.models[MODEL].alerts
         alerts.revise(lambda alert: msgspec.structs.replace(alert, examples=("ann-7", "bob-8")))
         engine.alerting.notification_log.alertmanagers["pager"] = {alert.id: alert for alert in engine.firing}
-        engine.reset_baseline(MODEL, None, None)
+        commands.reset_baseline(engine, MODEL, None, None)
         model.advance(model.now)
         add_to_outbox(model.database, "all", msgspec.json.encode(model.notifications[-1]))
         assert all(b"ann-7" in text for text in stored())

@@ -177,7 +177,7 @@ WRONG = [
     ({"segment": "city"}, "segment: write field=value; the fields are city"),
     ({"segment": "shop=1"}, "segment: write field=value; the fields are city"),
     ({"segment": "city=Oslo"}, "segment: no prediction of m has had the city 'Oslo'"),
-    ({"verison": "a"}, "verison: not a parameter; they are model, metric, from, to, step, version, segment"),
+    ({"verison": "a"}, "'verison' is not a parameter. The parameters are model, metric, from, to, step, version"),
 ]
 
 

@@ -11,6 +11,7 @@ from monitor.checks.disk import DiskWatch
 from monitor.config.load import validated
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, WallClock, floor, iso, now
+from monitor.engine import commands
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import Batch, Records
 from monitor.ingest.decoder import Decoder
@@ -18,9 +19,9 @@ from monitor.report.build import build_report
 from monitor.rows.reader import RowSelection
 from monitor.runtime.cluster.config import ClusterConfig, register
 from monitor.runtime.cluster.evaluator import ShardSource
-from monitor.runtime.cluster.forwarder import SharedEncoder
 from monitor.runtime.cluster.messages import ControlData, ShuffleMessage, WatermarkMessage, shuffle_messages
 from monitor.runtime.cluster.shard import Shard
+from monitor.runtime.cluster.shared_encoder import SharedEncoder
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.state import DaemonContext, LoadedState
 from monitor.store.cluster import Fenced, read_metadata
@@ -287,7 +288,7 @@ def test_an_embedding_is_fitted_to_all_forwarders_vectors_and_again_after_a_rese
     with Database(tmp_path) as database:
         engine = Engine(models, database)
         assert (hours(0, 54, 1), hours(54, 84, 50)) == (False, True)
-        engine.reset_baseline("m", None, None)
+        commands.reset_baseline(engine, "m", None, None)
         cluster.evaluator.reset_baseline("m", None, None)
         cluster.evaluator.commit()
         cluster.shards = [cluster.claim(number, "again") for number in range(1, SHARDS + 1)]

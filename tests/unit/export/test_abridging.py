@@ -35,7 +35,7 @@ def scrapes(tmp_path_factory):
         found = []
         for limit in (5, 4):
             patch.setattr(report, "MAX_UNABRIDGED_MODELS", limit)
-            found.append(parse_series(Snapshots(driver.engine, WallClock()).latest.metrics.decode()))
+            found.append(parse_series(Snapshots(driver.engine, WallClock()).latest.scrape().text().decode()))
     return found
 
 

@@ -33,7 +33,7 @@ def serve(driver, *predictions):
 
 
 def scrape(driver):
-    return parse_series(Snapshots(driver.engine, WallClock()).latest.metrics.decode())
+    return parse_series(Snapshots(driver.engine, WallClock()).latest.scrape().text().decode())
 
 
 def test_zero_has_a_series_and_undefined_has_none(driver):

@@ -17,8 +17,9 @@ from monitor.join.index import Index, Keys
 from monitor.join.records import mix
 from monitor.join.run_files import FILE_FORMAT
 from monitor.store import checked_file, journal
+from monitor.store.backup import back_up
 from monitor.store.buckets import delete_owner
-from monitor.store.database import Database, back_up
+from monitor.store.database import Database
 from monitor.store.sqlite import FILE_NAME
 from tests.index_damage import FAULTS, damage, flip, index_files
 from tests.services.waiting import wait_for

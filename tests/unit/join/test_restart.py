@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from monitor.core.times import HOUR, MINUTE
+from monitor.engine import commands
 from monitor.engine.forget.request import ForgetRequest
 from monitor.join import index
 from monitor.join.forgotten import summarise_periods
@@ -85,7 +86,7 @@ def test_forget_leaves_no_hash_of_a_forgotten_id_in_any_file(tmp_path, monkeypat
             return np.array([each.tobytes() in content for each in records["id_hi"]])
 
         assert in_files()[gone].mean() > 0.8
-        driver.engine.forget(ForgetRequest("m", scope, with_outcomes=True), confirm=True)
+        commands.forget(driver.engine, ForgetRequest("m", scope, with_outcomes=True), confirm=True)
         driver.engine.commit()
         assert (in_files()[gone].any(), in_files()[~gone].all()) == (False, True)
         # A start needs no block of the journal for the records that are in files.

@@ -6,7 +6,7 @@ from monitor.config.load import validated
 from monitor.core.times import now
 from monitor.runtime.cluster.move import move
 from monitor.runtime.daemon.service import Service
-from monitor.store.database import back_up
+from monitor.store.backup import back_up
 from tests.driver import records
 
 

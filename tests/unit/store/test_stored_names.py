@@ -41,7 +41,7 @@ from monitor.runtime.daemon.checkpoints import TopicHistory
 from monitor.runtime.daemon.clock import Leaps
 from monitor.runtime.daemon.first_reads import ReadRanges
 from monitor.runtime.daemon.halves import HalvesState
-from monitor.runtime.daemon.state import CommitCounter
+from monitor.runtime.daemon.lost_commits import CommitCounter
 from monitor.store.rows import BlockHeader
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import RetentionState

@@ -1,29 +1,21 @@
-"""Implements the routes that need the daemon's live state: history, the baseline's reset and undo, and silences.
+"""Implements the routes that list, add and remove silences. A change is answered only after it is committed."""
 
-The writer decides who may touch that state, so each route queues a function with it and awaits the result. A route that
-changes something answers only after the change is committed.
-"""
-
-import asyncio
 import logging
 import secrets
 from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import HTTPException, Query, Request
+from fastapi import HTTPException, Request
 
 from monitor.alerting.routing import Silence
-from monitor.api.requests import parse_time_parameter, read_body
+from monitor.api.requests import read_body
 from monitor.config.base import period
 from monitor.config.match import ALERT_NAMES
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, ceil, floor, iso
 from monitor.engine.engine import Engine
-from monitor.ingest.timestamps import parse_timestamp
-from monitor.report import history
-from monitor.report.checks import baseline_reports
 from monitor.runtime.daemon.state import LoadedState
 from monitor.runtime.daemon.writer import Writer
 
@@ -33,96 +25,6 @@ MAX_SILENCES = 1000
 MAX_TEXT_LENGTH = 1000
 
 _Text = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TEXT_LENGTH)] | None
-HISTORY_PARAMETERS = ("model", "metric", "from", "to", "step", "version", "segment")
-
-
-class HistoryRoute:
-    """`GET /v1/history`. One query is read at a time, in batches, so that no check waits long for it."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-        self._lock = asyncio.Lock()
-
-    async def answer(
-        self,
-        request: Request,
-        model: str = "",
-        metric: str = "",
-        start: Annotated[str | None, Query(alias="from")] = None,
-        to: str | None = None,
-        step: str | None = None,
-        version: str | None = None,
-        segment: str | None = None,
-    ) -> dict[str, Any]:
-        for name in request.query_params:
-            if name not in HISTORY_PARAMETERS:
-                raise UserError(f"{name}: not a parameter; they are {', '.join(HISTORY_PARAMETERS)}.")
-        times = (
-            parse_time_parameter("from", start, parse_timestamp),
-            parse_time_parameter("to", to, parse_timestamp),
-            parse_time_parameter("step", step, period),
-        )
-        query = history.Query(model, metric, *times, version or None, segment or None)
-        async with self._lock:
-            cursor = await self._writer.read(model, partial(history.QueryCursor, query=query))
-            while not cursor.is_done:
-                await self._writer.read(model, cursor.advance)
-        timeline = cursor.timeline
-        return {
-            "model": model,
-            "metric": metric,
-            "segment": query.segment,
-            "step_seconds": timeline.step / SECOND,
-            "mature_until": None if timeline.mature_until is None else iso(timeline.mature_until),
-            "versions": cursor.points(),
-        }
-
-
-class _ResetRequest(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
-    start: str | int | None = msgspec.field(default=None, name="from")
-    to: str | int | None = None
-
-
-class _UndoRequest(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
-    reset: int | None = None
-
-
-class BaselineRoute:
-    """`POST /v1/baseline/reset` and `/v1/baseline/undo`."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-
-    async def reset(self, request: Request) -> dict[str, Any]:
-        body = await read_body(request, _ResetRequest, '{"model": "fraud", "from": "2026-03-01T00:00:00Z"}')
-        times = {"from": body.start, "to": body.to}
-        start, end = (
-            None if time is None else parse_time_parameter(name, str(time), parse_timestamp)
-            for name, time in times.items()
-        )
-        answer = await self._writer.ask(partial(_reset_baseline, body.model, start, end))
-        log.info("Reset the baseline of %s", body.model)
-        return answer
-
-    async def undo(self, request: Request) -> dict[str, Any]:
-        body = await read_body(request, _UndoRequest, '{"model": "fraud"}')
-        answer = await self._writer.ask(partial(_undo_reset, body.model, body.reset))
-        log.info("Undid the latest reset of the baseline of %s", body.model)
-        return answer
-
-
-def _reset_baseline(model: str, start: int | None, end: int | None, state: LoadedState) -> dict[str, Any]:
-    ended = state.reset_baseline(model, start, end)
-    pipeline = state.engine.models[model]
-    reset = pipeline.resets.latest
-    return {"model": model, "baseline": baseline_reports(pipeline), "ended": ended, "reset": reset and reset.number}
-
-
-def _undo_reset(model: str, number: int | None, state: LoadedState) -> dict[str, Any]:
-    state.undo_reset(model, number)
-    return {"model": model, "baseline": baseline_reports(state.engine.models[model])}
 
 
 class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
