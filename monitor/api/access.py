@@ -31,7 +31,7 @@ _READ_METHODS = ("GET", "HEAD")
 _READS_BY_POST = tuple(QUERY_API + name for name in ("query", "query_range", "series", "labels"))
 """Prometheus's clients post their queries as forms."""
 _TOKEN_REMEDY = "Send the daemon's token: Authorization: Bearer ..."
-_URL_REMEDY = "If that is where people reach the daemon, set `url` to it."
+_URL_REMEDY = "If people open the daemon at that address, set `url` to it."
 
 
 def redact_report(report: Report, service: Service, headers: Headers) -> Report:
@@ -122,7 +122,7 @@ def warn_if_open(settings: Settings) -> None:
     """Logs a warning if the daemon listens beyond loopback without a token."""
     if settings.is_open:
         log.warning(
-            "`listen` is %s and there is no `token`: whoever can reach it can send events, silence alerts and read "
-            "rejected events. Only the models that set `rows` keep any. Set `token`",
+            "`listen` is %s and there is no `token`: anyone who can reach this address can send events, silence "
+            "alerts and read rejected events. Rows are stored only for models that set `rows`. Set `token`",
             settings.listen,
         )

@@ -14,7 +14,7 @@ _TOKEN_REMEDY = "Give the daemon's token with --token, or in MONITOR_TOKEN."
 
 
 class TooMuchAtOnce(UserError):
-    """The daemon has refused a request whole for its size, and may take its events in several."""
+    """The daemon refused a whole request as too large. It may accept the same events in several smaller requests."""
 
 
 _ERRORS: dict[int, type[UserError]] = {408: Unreachable, 413: TooMuchAtOnce, 429: Unreachable}
@@ -51,7 +51,7 @@ class DaemonClient:
         """Returns a route's HTML."""
         reply = self._request("GET", route, {})
         if not reply.ok or "text/html" not in reply.headers.get("Content-Type", ""):
-            raise UserError(f"{self.address}{route} answered {reply.status_code}, and with no page. Is --url right?")
+            raise UserError(f"{self.address}{route} answered {reply.status_code} instead of the page. Is --url right?")
         return reply.text
 
     def download(self, route: str) -> Response:
@@ -70,7 +70,7 @@ class DaemonClient:
         try:
             answer = reply.json()
         except requests.JSONDecodeError:
-            raise error(f"{url} did not answer as the daemon does. Is --url right?") from None
+            raise error(f"{url} did not answer with the daemon's JSON. Is --url right?") from None
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
             detail = _TOKEN_REMEDY if reply.status_code == 401 else detail
@@ -87,7 +87,7 @@ class DaemonClient:
             raise (UserError if is_lasting else Unreachable)(message) from None
         if reply.request.method != method:
             raise UserError(
-                f"{self.address} answered with a redirect that turns a change into a read, so nothing was changed. "
-                "Give --url the address that it leads to, such as the one with https."
+                f"{self.address} answered with a redirect that turns the request into a GET, so nothing was "
+                "changed. Set --url to the redirect's target, such as the https address."
             )
         return reply

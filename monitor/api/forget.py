@@ -67,7 +67,7 @@ def _parsed(body: _Body) -> ForgetRequest:
             "single `ids`; or `all`."
         )
     if body.with_outcomes and not has_scope:
-        raise UserError("with_outcomes: this goes only with a period or a version.")
+        raise UserError("with_outcomes: this requires a period or a version.")
     if body.ids is not None:
         if not body.ids:
             raise UserError("ids: the list is empty.")

@@ -72,13 +72,13 @@ class LoggerGate:
 
     async def _response(self, request: Request) -> Response:
         if (request.method, request.scope["path"], request.scope["query_string"]) != ("POST", ROUTE, b""):
-            return error_response(ROUTE, 404, f"This port takes only KServe's logger, at POST {ROUTE}.")
+            return error_response(ROUTE, 404, f"This port accepts only KServe's logger, at POST {ROUTE}.")
         try:
             # A browser names its page in every POST, also after DNS rebinding.
             if "origin" in request.headers:
                 raise Refusal("foreign_origin", "No web page may call this port.")
             if not is_from_logger(request.headers):
-                raise Refusal("wrong_type", "This port takes only the events of KServe's logger, known by Ce-Type.")
+                raise Refusal("wrong_type", "This port accepts only requests with the Ce-Type of KServe's logger.")
             if not self._service.settings.reads_kserve:
                 raise Refusal("wrong_type", "No model has `predictions: {format: kserve}`.")
             await self._intake.take(request, "prediction", is_logged=True)

@@ -180,10 +180,10 @@ def _grid(parameters: QueryParams) -> range:
     if not 0 < step < MAX_TIME // 4:
         raise UserError(f"step: {text!r} is not a positive number of seconds, or a duration such as 1h.")
     if end < start:
-        raise UserError("end: it is before `start`.")
+        raise UserError("end: must not be before `start`.")
     grid = range(start, end + 1, step)
     if len(grid) > MAX_POINTS + 1:
-        raise UserError(f"step: it makes {len(grid):,} points, and the most is {MAX_POINTS:,}. Ask for a longer step.")
+        raise UserError(f"step: this gives {len(grid):,} points; the maximum is {MAX_POINTS:,}. Use a longer step.")
     return grid
 
 
@@ -209,7 +209,7 @@ def _seconds(text: str) -> int | None:
 def _check_size(series: int, points: int) -> None:
     if series > MAX_SERIES:
         raise UserError(
-            f"query: it chooses {series:,} series, and the most is {MAX_SERIES:,}. Name a model, a metric or a stat."
+            f"query: it selects {series:,} series; the maximum is {MAX_SERIES:,}. Name a model, a metric or a stat."
         )
     if series * points > MAX_SAMPLES:
         raise UserError(

@@ -53,7 +53,7 @@ class Relay:
         address = self._worker.election.evaluator_address
         if not address or RELAYED_HEADER in request.headers:
             raise Unavailable("No worker is the evaluator at the moment. Try again shortly")
-        body = await small_body(request, "it should be a few fields")
+        body = await small_body(request, "this route expects only a few fields")
         return await run_in_threadpool(_call_evaluator, address, request, body)
 
 
@@ -69,8 +69,8 @@ def _call_evaluator(address: str, request: Request, body: bytes) -> Response:
             )
     except requests.RequestException as error:
         raise Unavailable(
-            f"The evaluator at {address} does not answer ({type(error).__name__}). If that is not how the workers "
-            "reach it, set `cluster.advertise`"
+            f"The evaluator at {address} does not answer ({type(error).__name__}). If the workers should reach it "
+            "at another address, set `cluster.advertise`"
         ) from None
     reply_headers = {name: text for name, text in reply.headers.items() if name.lower() not in _DROPPED_REPLY_HEADERS}
     return Response(reply.content, reply.status_code, reply_headers)

@@ -128,7 +128,7 @@ def _export(
 
 def _row_query(given: QueryParams) -> RowQuery:
     if len(where := given.getlist("where")) > MAX_CONDITIONS:
-        raise UserError(f"where: there are {len(where):,} conditions, and the most is {MAX_CONDITIONS}.")
+        raise UserError(f"where: there are {len(where):,} conditions; the maximum is {MAX_CONDITIONS}.")
     return RowQuery(*_period(given, "from", "to"), given.get("version") or None, where)
 
 

@@ -120,11 +120,12 @@ class Aggregator:
         self.maturity.update(self.read_arrivals, clock.time, clock.confirmed)
 
     def update_selection(self, view: ModelView) -> None:
-        """Learns who gets a label. That may change the adjustments, and so outdate the view."""
+        """Learns which predictions get a label. The adjustments may change as a result, which outdates the view."""
         self.selection.update(view, self.activity.first)
         self._watch_what_is_let_through()
 
     def _watch_what_is_let_through(self) -> None:
+        """Adds LET_THROUGH to the default watched metrics, once the model is known to block its flagged cases."""
         settings = self.settings
         if self.selection.state.blocked_from is not None and settings.checks.metrics is None:
             checks = settings.checks.model_copy(update={"metrics": (*settings.watched, LET_THROUGH)})

@@ -45,7 +45,7 @@ class Alerting:
         self.up_to_date: set[str] = set()
         """The models for which the last step produced every notification that was due."""
         self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
-        self._to_notify: set[str] = set()  # the models that have yet to notify for that
+        self._to_notify: set[str] = set()  # the models that have not notified since `silences.lifted` changed
 
     @property
     def notification_history(self) -> list[NotificationRecord]:
@@ -110,7 +110,7 @@ class Alerting:
         return result
 
     def notify_soon(self) -> None:
-        """Has every model notify without waiting for a check, since a command has ended alerts or changed routes."""
+        """Makes every model notify without waiting for a check, since a command has ended alerts or changed routes."""
         self._lifted_when_notified = None
 
     def notify_between_checks(self, models: Mapping[str, ModelPipeline], catching_up: Collection[str]) -> StepResult:

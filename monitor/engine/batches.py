@@ -41,7 +41,7 @@ class WaitingBatch:
     events: EncodedEvents
     rejects: RejectCounts
     size: int  # how many events were encoded. An inline outcome is not an event of its own
-    watermark: int  # the one that came with the batch
+    watermark: int  # the watermark that came with the batch
     join_clock: int  # how far the joiner's clock may move for these events
     deltas: list[JoinDelta] | None = None  # what a request's events have changed in the join
     request: int | None = None  # that request's number; 0 if it was answered before the model was loaded
@@ -91,9 +91,9 @@ def count_events(events: EncodedEvents) -> int:
 
 
 def _left_after(events: EncodedEvents, joined_until: int) -> EncodedEvents:
-    """Returns the rest of a batch whose join has begun. That counted its data warnings.
+    """Returns the events that are not joined yet, of a batch whose join has begun.
 
-    The sampled cells were counted with its first predictions.
+    The data warnings were counted when the join began, and the sampled cells with the batch's first predictions.
     """
     is_left, fields = events.predictions["arrival"] >= joined_until, events.outcome_fields
     return EncodedEvents(

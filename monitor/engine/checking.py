@@ -47,7 +47,7 @@ def run_checks(model: ModelStages, is_live: bool) -> list[Alert]:
 
 
 def view_after_selection(model: ModelStages) -> ModelView:
-    """Learns who gets a label, and returns a view. The checks share the windows that this has read."""
+    """Updates which predictions can get a label, and returns a view. An unchanged view keeps its cached windows."""
     view, before = model.view(), copy(model.aggregator.selection.state)
     model.isolation.run("selection", partial(model.aggregator.update_selection, view))
     return view if model.aggregator.selection.state == before else model.view()

@@ -56,7 +56,7 @@ class Recounts:
             self.owed[model] = net(self.owed.get(model, {}), {reason: count}, {})
 
     def settle(self, model: str, statuses: Mapping[str, int], rejects: Sequence[Reject]) -> "Recounts":
-        """Takes what became of a model's next events, and returns what must be taken off the counts for them.
+        """Records the new statuses of a model's next events, and returns their first statuses, to be subtracted.
 
         If only some of those events are recounted, it is not known which. The accepted ones are then taken first.
         """

@@ -124,6 +124,6 @@ def _values(settings: ModelSettings) -> dict[str, int | None]:
 def _describe(name: str, setting: DelayedSetting) -> str:
     old, new = ("auto" if at is None else format_duration(at) for at in (setting.in_force, setting.configured))
     return (
-        f"{name} was shortened from {old} to {new}. What is stored is kept as "
-        f"under {old} {setting.undo.describe_end()}, so that the edit can still be undone."
+        f"{name} was shortened from {old} to {new}. Stored data is still kept as for {old} "
+        f"{setting.undo.describe_end()}, so that the edit can still be undone."
     )

@@ -2,7 +2,7 @@
 
 The borrower may read and change everything after the join, so none of that is touched or saved during the loan. The
 lender keeps the joiner and the inbox. Encoding gives out codes, bins and arms, which the borrower is reading. So the
-lender encodes with copies of those, and the model takes over their news when it comes back.
+lender encodes with copies of those, and the model adopts the new codes when it comes back.
 """
 
 from copy import copy

@@ -82,7 +82,9 @@ class Resets:
         if not (latest := self.latest):
             raise UserError("There is no reset to undo. A reset can be undone for 7 days.")
         if number not in (None, latest.number):
-            raise UserError(f"The reset to undo next is number {latest.number}, of {iso(latest.time)}, not {number}.")
+            raise UserError(
+                f"Only the latest reset can be undone: number {latest.number} at {iso(latest.time)}, not {number}."
+            )
         *earlier, saved = self._state.saved
         self._keep(earlier)
         return saved

@@ -32,14 +32,14 @@ MAX_ALERTS = 4
 MAX_ROWS, MAX_NUMBERS = 150_000, 3_000_000
 """The latest rows of each period are read, up to this many, and up to this many outputs and fields in all."""
 MIN_OWN_PAST = 500
-"""A version with fewer rows in the past is held against the past of all versions."""
+"""A version with fewer rows in the past is compared with the past of all versions."""
 
 
 @dataclass(frozen=True)
 class SliceFinder:
     view: ModelView
     rows: RowStore | CommittedRows
-    baseline: Baseline | None  # that of the outcomes, which has the periods of earlier drops
+    baseline: Baseline | None  # the outcomes' baseline, which has the periods of earlier drops
 
     def update(self, tracker: AlertTracker, isolation: CheckIsolation) -> None:
         """Searches for the alerts that are due. A search that fails is logged, and is not repeated until it is due."""
@@ -55,7 +55,7 @@ class SliceFinder:
                 tracker.amend(alert)
 
     def _can_search(self, alert: Alert) -> bool:
-        """Says whether the rows can be held against a like past. Early labels allow that for unadjusted recall."""
+        """Says whether the rows can be compared with a similar past. With early labels, only unadjusted recall can."""
         key = alert.key
         if not (alert.values and key.metric in self.view.metrics and self.view.settings.rows.per_day):
             return False
@@ -96,7 +96,7 @@ class SliceFinder:
         return explained
 
     def _read_past(self, alert: Alert, onset: int, details: bool) -> Rows:
-        """Reads the latest normal rows before the onset. A slow decay is held against the baseline's own rows."""
+        """Reads the latest normal rows before the onset. A slow decay is compared with the baseline's own rows."""
         day, baseline = self.view.timing.day, self.baseline
         gaps = [gap for gap in baseline.period.excluded if gap.feature is None] if baseline else []
         start, end = onset - SEARCHED_DAYS * day, onset

@@ -92,9 +92,9 @@ class ModelStages:
             self.inbox = Inbox(name, database, self._joiner, dtype, self.row_store.offer)
 
     def succeed(self, old: "ModelStages") -> bool:
-        """Takes over from a saved model that was lent while this one was loaded. Call this before `open`.
+        """Adopts the codes that `old` has stored while this model was loading. Save `old` first, and `open` afterwards.
 
-        Returns False if this model cannot, and must be dropped.
+        Returns False if the codes cannot be adopted. This model must then be dropped and loaded again.
         """
         loaded_from, self._store = self._store, StateStore(self._database, self.name)
         if not follow_codes(self.encoder, loaded_from, self._store):

@@ -103,5 +103,5 @@ def _write_parquet(table: Any, path: Path) -> Path:
         # The file is uncompressed, so that the reader's limit on the compression ratio cannot refuse it.
         pq.write_table(table, path, compression="none", use_dictionary=False)
     except (TypeError, ValueError, pa.ArrowException) as error:
-        raise UserError(f"The {path.name} are no table that Arrow can read: {error}") from None
+        raise UserError(f"The {path.name} are not a table that Arrow can read: {error}") from None
     return path

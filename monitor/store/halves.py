@@ -37,7 +37,7 @@ class HalfBlocks:
             yield from entries.values()
 
     def beside(self, removed: Collection[int]) -> list[int]:
-        """Returns the other entries of the blocks that hold these. A `write` that removes these must add those."""
+        """Returns the entries that share a block with a removed entry. The next `write` must add them again."""
         blocks = sorted({self._block_of[name] for name in removed})
         return [name for number in blocks for name in self._members[number] if name not in removed]
 

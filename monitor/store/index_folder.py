@@ -60,7 +60,7 @@ class IndexFolder:
         """
         self.path.mkdir(0o700 if self._is_private else 0o777, exist_ok=True)
         if self._is_foreign():
-            raise PermissionError(f"{self.path} is not a folder of this user's. Remove it, or set another TMPDIR")
+            raise PermissionError(f"{self.path} is not a folder that this user owns. Remove it, or set another TMPDIR")
         name = uuid4().hex + SUFFIX
         if not is_kept:
             with tempfile.TemporaryFile(dir=self.path) as file:

@@ -1,7 +1,7 @@
 """Stores a small code for each Kafka record that no model took, by the record's offset.
 
 A row holds the codes of BLOCK_SIZE consecutive offsets, compressed. A block in which every record found its model has
-no row. Rows come of a `where` filter and of unknown model names, and take less than a byte for each record.
+no row. Records go unclaimed through a `where` filter or an unknown model name, and take under a byte each.
 A record that holds several events has a count of its unclaimed rows instead, under a name of its own for each reason.
 """
 

@@ -94,13 +94,13 @@ def _stored_tables(connection: sql.Connection, folder: Path) -> list[sql.Table]:
     """Returns the tables of the state's format. Raises `CorruptState` if one of them lacks its columns."""
     inspector, stored = sql.inspect(connection), formats.stored_format(connection)
     if inspector.get_table_names() and stored is None:
-        raise CorruptState("it names no format")
+        raise CorruptState("its format version is missing")
     formats.is_current(connection, folder)
     tables = [table for table in schema.metadata.sorted_tables if table.info.get("since_format", 1) <= int(stored or 0)]
     for table in tables:
         columns = inspector.get_columns(table.name) if inspector.has_table(table.name) else []
         if [column["name"] for column in columns] != table.columns.keys():
-            raise CorruptState(f"the table {table.name} lacks its columns")
+            raise CorruptState(f"the table {table.name} has the wrong columns")
     return tables
 
 

@@ -45,11 +45,11 @@ def unlearn(model: ModelPipeline, traffic: RemovedTraffic, total: Cells, ended: 
     fired_on = [_fired_on(alert, model) for alert in ended]
 
     def is_stale(exclusion: Exclusion) -> bool:
-        """Says whether an incident was all about the removed data. A longer one stays out of what is normal."""
+        """Says whether the removed data explains an exclusion. The period of a longer incident stays excluded."""
         if traffic.takes_half_of(exclusion.start, exclusion.end, exclusion.version):
             return True
         has_ended = any(start < exclusion.end and exclusion.start < end for start, end in fired_on)
-        # An alert outlasts its cause by as long as a window holds that.
+        # An alert goes on after its cause has ended, for as long as the cause is still inside a window.
         is_brief = exclusion.start >= traffic.first - timing.longest and exclusion.end <= traffic.end + timing.longest
         return has_ended and is_brief and traffic.count(exclusion.start, exclusion.end, exclusion.version) > 0
 

@@ -1,4 +1,4 @@
-"""Defines what the user asks `forget` to remove, and what that takes."""
+"""Defines what the user asks `forget` to remove, and what the removal covers."""
 
 from dataclasses import dataclass, field
 
@@ -22,11 +22,11 @@ class ForgetRequest:
 
 @dataclass(frozen=True)
 class Forgotten:
-    """What a removal takes."""
+    """What a `forget` removes or ends."""
 
     predictions: dict[str, int] = field(default_factory=dict)  # by version
     remembered: int = 0  # how many of those the join still has, with their outcomes
-    experiments: list[str] = field(default_factory=list)  # those that lose predictions
+    experiments: list[str] = field(default_factory=list)  # the experiments that lose predictions
     baselines: list[str] = field(default_factory=list)  # the baseline periods that lose predictions
     alerts: list[Alert] = field(default_factory=list)  # the firing alerts that end
     rows: int = 0

@@ -1,6 +1,6 @@
-"""Works out what a period or a version holds in a model's buckets and totals, and refuses what cannot be told apart.
+"""Finds the cells of a period or a version in a model's buckets and totals, and refuses if they cannot be separated.
 
-Three things may stand in the way. An edge of the period may split a bucket. The period may reach into time whose
+A removal is refused in three cases. An edge of the period may split a bucket. The period may reach into time whose
 buckets have expired, so that only the total has its predictions. And a version may have been pooled as `__other__`.
 """
 
@@ -38,7 +38,7 @@ def in_stored_spelling(scope: Scope, versions: Dictionary) -> Scope:
             return replace(scope, version=text)
     known = f"the versions are {', '.join(own[-MAX_VERSIONS_LISTED:])}" if own else "the model has had no prediction"
     if versions.code("", OTHER):
-        known += f". Those pooled as {OTHER} cannot be told apart, so forget their period for all versions"
+        known += f". To remove a version that is pooled as {OTHER}, forget its period for all versions"
     raise UserError(f"version: no version {scope.version!r} has metrics of its own; {known}.")
 
 
@@ -54,10 +54,10 @@ def require_whole_buckets(scope: Scope, all_buckets: Iterable[Buckets]) -> None:
     name, edge, length = ("from", scope.start, at_start) if at_start > 1 else ("to", scope.end, at_end)
     choices = _period(floor(scope.start, at_start), ceil(scope.end, at_end))
     if (start := ceil(scope.start, at_start)) < (end := floor(scope.end, at_end)):
-        choices += f", which takes more, or {_period(start, end)}, which takes less"
+        choices += f", which removes more, or {_period(start, end)}, which removes less"
     raise UserError(
         f"{name}: {iso(edge)} splits a stored bucket of {format_duration(length)}. "
-        f"The nearest period that would do is {choices}."
+        f"The nearest valid period is {choices}."
     )
 
 
@@ -136,16 +136,16 @@ class TotalsRemoval:
         if scope.start <= self._first and scope.end >= min(kept_since, self._last + 1):
             return True, Counter()
         remembered = joins.count(replace(scope, end=min(scope.end, kept_since)))
-        # An earlier release kept no list of the periods whose ids had expired.
+        # Format 1 stored no list of the periods whose ids had expired.
         is_listed = self._codebook.settings_versions[0].sums_by_unit or scope.end <= self._watched_since
         if scope.end <= self._first or (is_listed and not remembered.has_expired):
             return False, Counter(remembered.versions.tolist())
         choices = _period(floor(min(self._first, scope.start), DAY), max(scope.end, kept_since))
         if scope.end > kept_since:
-            choices += f", which takes more, or {_period(kept_since, scope.end)}, which takes less"
+            choices += f", which removes more, or {_period(kept_since, scope.end)}, which removes less"
         raise UserError(
-            f"from: the buckets before {iso(kept_since)} are past `retention`, and their predictions are left only as "
-            f"one total. The nearest period that would do is {choices}."
+            f"from: the buckets before {iso(kept_since)} are past `retention`, so their predictions remain only as "
+            f"one total, which cannot be split. The nearest valid period is {choices}."
         )
 
     def _require_unpooled_version(self) -> None:
@@ -159,8 +159,8 @@ class TotalsRemoval:
         if was_pooled and _predictions_by_version(cells)[other]:
             since = f", or the version from {iso(ceil(entry.since, DAY))} on" if entry.since else ""
             raise UserError(
-                f"version: some predictions of {entry.text} may be pooled as {OTHER}, where they cannot be told apart. "
-                f"Forget a period for all versions{since}."
+                f"version: some predictions of {entry.text} may be pooled as {OTHER}, and cannot be separated from "
+                f"other versions. Forget a period for all versions{since}."
             )
 
     def _require_unmerged_values(self) -> None:
@@ -176,8 +176,8 @@ class TotalsRemoval:
             entries = [self._codebook.versions[version], *([self._codebook.segments[segment]] if segment else [])]
             if (entry := max(entries, key=lambda each: each.since)).since > max(scope.start, 0):
                 raise UserError(
-                    f"The totals have the early predictions of the {entry.field or 'version'} {entry.text} pooled as "
-                    f"{OTHER}. Forget a period from {iso(ceil(entry.since, DAY))} on, or the whole model."
+                    f"The early predictions of the {entry.field or 'version'} {entry.text} are pooled as {OTHER} "
+                    f"in the totals. Forget a period from {iso(ceil(entry.since, DAY))} on, or the whole model."
                 )
 
 

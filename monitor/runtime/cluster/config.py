@@ -99,8 +99,8 @@ def register(config: ClusterConfig, clock: WallClock) -> None:
             metadata, names = read_metadata(database), f"the group {config.kafka.group} and the topic {config.topic}"
             if metadata.names not in ("", names):
                 raise UserError(
-                    f"The cluster in {database.name} has its offsets in {metadata.names}, and this configuration names "
-                    f"{names}. Change `kafka.group` and `cluster.topic` back."
+                    f"The cluster in {database.name} uses {metadata.names}, but this configuration names {names}. "
+                    "Change `kafka.group` and `cluster.topic` back."
                 )
             if metadata.shards != config.cluster.shards:
                 raise UserError(
@@ -130,6 +130,6 @@ def _require_right_clock(database: Database, wall: int) -> None:
 def _require_unused(database: Database) -> None:
     if stored_models(database) or postgres.has_writer(database.connection):
         raise UserError(
-            f"The state in {database.name} is a single daemon's. Give the cluster an empty database, and carry the "
-            "state over with `model-monitor move`."
+            f"The state in {database.name} belongs to a single daemon. Give the cluster an empty database, and "
+            "copy the state into it with `model-monitor move`."
         )

@@ -83,8 +83,8 @@ class ShardSource:
         if losses.messages or losses.remade_as:
             what = "was deleted" if losses.remade_as else f"lost {losses.messages:,} messages"
             yield (
-                f"The cluster's topic {self._config.topic} {what} before the shards had read it all, as found at "
-                f"{iso(losses.noticed_at)}. No metric has the events that were in it."
+                f"The cluster's topic {self._config.topic} {what} before the shards had read it all (noticed at "
+                f"{iso(losses.noticed_at)}). The unread events are missing from every metric."
             )
 
     def poll(self, also_early: bool = False) -> Input:

@@ -52,15 +52,15 @@ def ensure_topic(config: ClusterConfig) -> str:
             if error.retriable:
                 raise
             raise UserError(
-                f"Kafka will not make or show the topic {name} ({type(error).__name__}). Have it made, and allow this "
-                f"client to read and write it: kafka-topics.sh --bootstrap-server {config.kafka.servers[0]} --create "
-                f"--topic {name} --partitions {shards}"
+                f"Kafka refuses to create or describe the topic {name} ({type(error).__name__}). Create it, and let "
+                f"this client read and write it: kafka-topics.sh --bootstrap-server {config.kafka.servers[0]} "
+                f"--create --topic {name} --partitions {shards}"
                 + "".join(f" --config {key}={value}" for key, value in TOPIC_CONFIGS.items())
             ) from None
     if len(topic["partitions"]) < shards:
         raise UserError(
             f"the topic {name} has {len(topic['partitions'])} partitions, and needs one for each of the {shards} "
-            "shards. Add the others, or name another as `cluster.topic`"
+            "shards. Add partitions, or name another topic as `cluster.topic`"
         )
     return str(topic["topic_id"])
 

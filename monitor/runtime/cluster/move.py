@@ -39,7 +39,9 @@ def move(old: Settings, new: Settings) -> str:
     with Database(old.state) as source, Database(new.state) as target:
         try:
             if is_cluster(source):
-                raise UserError(f"The state in {source.name} is a cluster's. Only a single daemon's can be moved.")
+                raise UserError(
+                    f"The state in {source.name} belongs to a cluster. Only a single daemon's state can be moved."
+                )
             if not _is_used(source):
                 raise UserError(f"There is no state in {source.name} to move.")
             if is_cluster(target) or _is_used(target):

@@ -75,7 +75,7 @@ class Role(ABC):
             try:
                 self._work()
             except _GaveUp:
-                log.warning("Leaving it to the other workers to %s for a while", self.name)
+                log.warning("This worker cannot %s, and leaves that to the other workers for a while", self.name)
                 self._fail(ConfigMismatch(self.problem))
                 self._stopping.wait(self._config.timeout_ms / 1000)
             except Exception as error:

@@ -67,7 +67,7 @@ class Worker:
     @property
     def why_not_healthy(self) -> str | None:
         dead = [role for role in self._roles if not role.is_alive and not self._reloading.locked()]
-        return f"The thread that is to {dead[0].name} has stopped; restart the daemon" if dead else None
+        return f"The thread '{dead[0].name}' has stopped; restart the daemon" if dead else None
 
     def accept(self, request: Callable[[Post], T]) -> Future[T]:
         """Runs a request that posts events. The future gets its result once Kafka has the events."""

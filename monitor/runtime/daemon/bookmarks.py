@@ -1,4 +1,4 @@
-"""Records where in Kafka each model stands, and decides where one that is added or put back starts.
+"""Records each model's position in Kafka, and decides where a model starts that is added or put back.
 
 Most models are *current*: they have had every record before the main reader's checkpoint. Any other model has a
 *bookmark*, a checkpoint of its own. That is a model which has left the configuration, or one which is catching up. The
@@ -32,7 +32,7 @@ def topics_of(settings: Settings, models: Collection[str]) -> Topics:
 
 @dataclass
 class Bookmark:
-    """Where some models stand in Kafka. They have had every record before these offsets."""
+    """The Kafka position of some models. They have had every record before these offsets."""
 
     models: list[str]
     since: int
@@ -43,7 +43,7 @@ class Bookmark:
     is_new: bool = False
     """Whether the models have yet to find their start. Records before that start are no loss to them."""
     beside: list[str] = field(default_factory=list)
-    """For removed models, the models that ran beside them. Those go on leaving the removed models' events alone."""
+    """For removed models, the models that were configured with them. None of those may take their events."""
 
     @property
     def checkpoint(self) -> SourceCheckpoint:
@@ -59,7 +59,7 @@ class Bookmark:
 
 @dataclass
 class Missed:
-    """What one model will never get of the events from while it was away."""
+    """The events that one model missed while it was not configured, and can no longer read."""
 
     noticed: int = MIN_TIME  # when the latest of these was found
     deleted: int = 0  # records that Kafka had deleted
@@ -69,27 +69,28 @@ class Missed:
     added_to_cluster: tuple[int, int] = (MIN_TIME, MIN_TIME)  # when, and until when that is worth a note
 
     def describe(self, wall: int) -> Iterator[str]:
-        when = f"as found at {iso(self.noticed)}"
+        when = f"(noticed at {iso(self.noticed)})"
         if self.deleted:
             yield (
-                f"Kafka deleted {self.deleted:,} records of its topics before it had caught up, {when}. "
-                "Its metrics lack the events among them."
+                f"Kafka deleted {self.deleted:,} records of its topics before it had caught up {when}. The model's "
+                "metrics lack the events in those records."
             )
         if self.too_old:
             yield (
-                f"it passed over {self.too_old:,} records of its topics, {when}, since a catch-up goes back at most "
-                "`labels.wait` + `labels.grace` + `baseline`. Its metrics lack the events among them."
+                f"the catch-up skipped {self.too_old:,} old records of its topics {when}, since it goes back at "
+                "most `labels.wait` + `labels.grace` + `baseline`. The model's metrics lack the events in those "
+                "records."
             )
         for topic in self.remade:
             yield (
-                f"the topic {topic} was deleted and made again before it had caught up, {when}. "
-                "Its metrics lack the events that it had not read of the old one."
+                f"the topic {topic} was deleted and created again before it had caught up {when}. The model's "
+                "metrics lack the events that were still unread in the old topic."
             )
         if self.in_cluster:
             yield (
-                f"the cluster read about {self.in_cluster:,} records of its topics without it, before "
-                f"{iso(self.noticed)}. A cluster does not catch up, so its metrics lack the events among them. "
-                "Send those events again."
+                f"the cluster read about {self.in_cluster:,} records of its topics before {iso(self.noticed)}, "
+                "while the model was not configured. A cluster does not catch up, so the model's metrics lack the "
+                "events in those records. Send those events again."
             )
         elif wall < self.added_to_cluster[1]:
             yield (
@@ -100,7 +101,7 @@ class Missed:
 
 @dataclass
 class Bookmarks:
-    """Where every model stands. This is a stored document."""
+    """The Kafka position of every model. This is a stored document."""
 
     current: list[str] = field(default_factory=list)
     catching_up: list[Bookmark] = field(default_factory=list)

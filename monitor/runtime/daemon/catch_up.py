@@ -2,7 +2,7 @@
 
 A catch-up goes through three stages:
 
-1. It *waits*, if the most catch-ups that may run at once are running.
+1. It *waits* while the maximum number of catch-ups is running.
 2. It *reads* with a reader of its own. Its models' clocks follow that reader's watermark.
 3. It is *joined*, once it has come at least as far as the main reader in every partition. Its models then take the main
    reader's records from the bookmark on, so there is no gap and no overlap. When the main reader has passed the
@@ -40,13 +40,13 @@ class Progress:
         if self.obstacle:
             return self.obstacle
         if self.records_left is None:
-            return "It is looking for its start."
+            return "It is looking up its start offsets."
         until = "" if self.read_until == MIN_TIME else f", from {iso(self.read_until // SECOND * SECOND)} on"
         return f"{self.records_left:,} records are left to read{until}."
 
 
 class CatchUp:
-    """One bookmark's way to the main reader."""
+    """The catch-up of the models that share one bookmark."""
 
     def __init__(self, bookmark: Bookmark, settings: Settings, bookmarks: Bookmarks) -> None:
         self.bookmark, self._bookmarks = bookmark, bookmarks
@@ -66,7 +66,9 @@ class CatchUp:
         if self.is_joined:
             return {}
         if not (reader := self.reader):
-            return dict.fromkeys(self._topics_by_model, Progress(MIN_TIME, None, "It waits for other catch-ups."))
+            return dict.fromkeys(
+                self._topics_by_model, Progress(MIN_TIME, None, "It is waiting for other models to catch up first.")
+            )
         if self._partitions is None:
             return dict.fromkeys(self._topics_by_model, Progress(MIN_TIME, None, reader.failure))
         left = Counter[str]()

@@ -64,11 +64,11 @@ class CheckpointStore:
         """Yields a note for each loss. These notes never go away, since the totals lack those events for good."""
         if self._topics.lost:
             yield (
-                f"Kafka deleted {self._topics.lost:,} records before they were read, and no metric has them. "
-                f"The latest loss was found at {iso(self._topics.lost_at)}."
+                f"Kafka deleted {self._topics.lost:,} records before they were read, so they are missing from "
+                f"every metric. The latest loss was noticed at {iso(self._topics.lost_at)}."
             )
         for name, times in self._topics.remade.items():
             yield (
-                f"The topic {name} was found deleted and made again at {iso(times[-1])}. "
-                "Records of the old one that had not been read are lost, and cannot be counted."
+                f"The topic {name} was deleted and created again (noticed at {iso(times[-1])}). Any unread records "
+                "of the old topic are lost, and their number is unknown."
             )

@@ -132,9 +132,9 @@ class Leaps:
             if leap.paused:
                 effect = f"nothing is checked before {iso(floor(leap.after + PAUSE_FOR, MINUTE))}, and {effect}"
             yield (
-                f"The system clock is {about(leap.after - leap.before)} ahead of the state's last time, "
-                f"{iso(leap.before)}. Until an event's own timestamp confirms that, {effect} before "
-                f"{iso(floor(leap.after + DOUBT_FOR, MINUTE))}. If the system clock is wrong, set it right."
+                f"The system clock is {about(leap.after - leap.before)} ahead of the last stored time, "
+                f"{iso(leap.before)}. Until an event's own timestamp confirms the system clock, {effect} before "
+                f"{iso(floor(leap.after + DOUBT_FOR, MINUTE))}. If the system clock is wrong, correct it."
             )
 
 
@@ -177,9 +177,10 @@ class ClockNotes:
         notes = [_describe_jump(clock.offset)] if clock.offset else []
         if clock.now() + MIN_JUMP < stored:
             notes.append(
-                f"The state's clock is at {iso(stored)}, which is still to come, so nothing is checked until then. "
-                "Events are taken. Set the system clock right. If it is right now, and this note stays although "
-                "events come with a `ts`, restore a backup from before it was wrong, or start with an empty `state`."
+                f"The state's clock is at {iso(stored)}, which is in the future, so nothing is checked until then. "
+                "Events are still accepted. If the system clock is wrong, correct it. If it is correct, and this "
+                "note stays although new events have a `ts`, restore a backup from before the clock was wrong, or "
+                "start with an empty `state`."
             )
         if notes != self._logged:
             for note in notes:
@@ -195,5 +196,5 @@ def _describe_jump(offset: int) -> str:
     return (
         f"The system clock has jumped {about(abs(offset))} {'ahead' if offset > 0 else 'back'}, and the daemon keeps "
         "its own time. If the system clock is right now, restart the daemon"
-        + (f", or it follows by itself after {format_duration(JUMP_SETTLES)}." if will_follow else ".")
+        + (f", or it adopts the new time after {format_duration(JUMP_SETTLES)}." if will_follow else ".")
     )

@@ -12,7 +12,7 @@ MAX_WAIT_SECONDS = 3
 
 
 class Freshness:
-    """Compares two numbers of requests: that of the latest to be answered, and that of the latest to be shown.
+    """Tracks the number of the latest request that was answered, and of the latest request that a snapshot shows.
 
     A request also counts as shown if no snapshot is due for it, since snapshots have used up their share of the time.
     """

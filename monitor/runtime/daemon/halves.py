@@ -1,4 +1,4 @@
-"""Makes a single daemon's waiting KServe halves durable, and sees them through reloads and `forget`.
+"""Makes a single daemon's waiting KServe halves durable, and updates them at a reload or a `forget`.
 
 The halves, their traces and their counts go into the one commit. They belong to the source and not to a model's stages,
 so a model that is lent or rests takes its calls as it takes any other events.

@@ -75,7 +75,7 @@ class KafkaInput:
 
     @property
     def reader(self) -> Reader | None:
-        """The reader whose status stands for all: one that is failing, or else the main reader."""
+        """The reader whose status is reported: a failing reader if there is one, or else the main reader."""
         readers = [reader for reader in (self._main, *(each.reader for each in self._catch_ups)) if reader]
         return max(readers, key=lambda reader: reader.failure is not None, default=None)
 
@@ -105,7 +105,7 @@ class KafkaInput:
         yield from (f"Kafka has no topic {topic}." for topic in sorted(missing))
         yield from self._checkpoints.notes()
         for name, progress in self.progress.items():
-            yield f"{name}: is catching up from Kafka, and notifies only once it has. {progress.describe()}"
+            yield f"{name}: is catching up from Kafka, and sends no notifications until then. {progress.describe()}"
         yield from self.bookmarks.notes(self._settings.models, self._clock.now())
 
     def reconfigure(self, settings: Settings) -> None:

@@ -13,6 +13,7 @@ from monitor.alerting.notification_log import NotificationLog
 from monitor.alerting.notifier import IncidentNotifier, Notifier
 from monitor.alerting.receivers.alertmanager import AlertmanagerNotifier
 from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
+from monitor.alerting.routing import Routes
 from monitor.config.settings import Settings
 from monitor.core.times import WallClock
 from monitor.engine.engine import Engine

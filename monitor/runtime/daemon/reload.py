@@ -11,9 +11,9 @@ from monitor.store.database import STORE_ERRORS
 
 
 class Reload:
-    """New settings on their way into an engine. Nothing here changes the engine or the database.
+    """The models of a reload, before they are put in force. Nothing here changes the engine or the database.
 
-    `isolations` has one for each model of the new settings.
+    `isolations` has an entry for each model of the new settings.
     """
 
     def __init__(

@@ -57,13 +57,13 @@ class _Tick(BaseTrigger):  # type: ignore[misc]
 
 
 def require_reloadable(old: Settings, new: Settings) -> None:
-    """Raises UserError if the change from the old settings to the new takes a restart."""
+    """Raises UserError if the change from the old settings to the new requires a restart."""
     if (new.listen, new.state) != (old.listen, old.state):
-        raise UserError("A change of `listen` or `state` takes a restart.")
+        raise UserError("A change of `listen` or `state` requires a restart.")
     if new.kserve_listen != old.kserve_listen:
-        raise UserError("A change of `kserve_listen` takes a restart.")
+        raise UserError("A change of `kserve_listen` requires a restart.")
     if new.cluster != old.cluster:
-        raise UserError("A change of `cluster` takes a restart.")
+        raise UserError("A change of `cluster` requires a restart.")
 
 
 class Service:
@@ -93,7 +93,8 @@ class Service:
             database = opened.enter_context(Database(settings.state, idle_timeout=idle_timeout))
             if not settings.cluster and is_cluster(database):
                 raise UserError(
-                    f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
+                    f"The state in {database.name} belongs to a cluster. Add `cluster` to the "
+                    "configuration; one worker is enough."
                 )
             database.end_read_transaction()
             self._database = database
@@ -135,7 +136,7 @@ class Service:
 
     @property
     def why_not_healthy(self) -> str | None:
-        return None if self.writer.is_alive else "The thread that writes has stopped; restart the daemon"
+        return None if self.writer.is_alive else "The writer thread has stopped; restart the daemon"
 
     def accept(self, request: Callable[[Post], T]) -> Future[T]:
         """Runs a request that posts events. The future gets its result once the events are durable."""

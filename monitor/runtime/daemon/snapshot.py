@@ -137,7 +137,9 @@ class Snapshots:
     def _marked_stale(self, engine: Engine) -> Snapshot:
         """Returns the last snapshot with a note, for when the report as a whole could not be built."""
         latest = self.latest
-        note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
+        note = (
+            f"This report is stale: no new report could be built since {iso(latest.taken)}. The log has the traceback."
+        )
         report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}
         return replace(latest, report=report, resets=_resets(engine))
 

@@ -288,7 +288,7 @@ class DirectSource:
         return last_prediction <= wall + MAX_AHEAD_OF_CLOCK or self._leaps.leapt_over(wall)
 
     def _rewind(self, wall: int) -> None:
-        log.warning("The system clock was ahead, and has been set back. Going on from %s", iso(wall))
+        log.warning("The system clock was ahead, and has been set back. Continuing from %s", iso(wall))
         self._leaps.rewind(wall)
         self._engine.rewind(wall)
         self._halves.rewind(wall)

@@ -67,7 +67,7 @@ class LoadedState:
 
     def __init__(self, settings: Settings, references: References, context: DaemonContext, requests: int = 0) -> None:
         self.requests = requests
-        """The number of the latest request or command. It goes on from that of the state before."""
+        """The number of the latest request or command. The count continues when the state is loaded again."""
         self.settings, self.references = settings, references
         self.database = database = context.database
         self.clock = context.clock

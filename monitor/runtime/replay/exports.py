@@ -73,7 +73,7 @@ class FileDecoder:
         for index, start in zip(indexes.tolist(), starts.tolist(), strict=True):
             if index in self._unseen and isinstance(row := records.payloads[start], dict) and is_export(row):
                 origin = records.origin(int(records.positions[start]))
-                raise UserError(f"{origin}: an export of `rows` lies among other files. Name the exports one by one.")
+                raise UserError(f"{origin}: this folder mixes exports of `rows` with other files. Name each export.")
             self._unseen.discard(index)
         if not self._is_csv:
             return decode_pieces(self.pairing.split(records))

@@ -128,7 +128,7 @@ def _decode(
             spools[name].add(events)
         count_all_but_events(batch)
     for name, spool in spools.items():
-        detail = "the prediction has no ts, though others have"
+        detail = "the prediction has no ts, but other predictions do"
         dropped = spool.fill_missing_times()
         untimed = [Reject("prediction", files.origin(position), "missing_ts", detail, name, "") for position in dropped]
         count_all_but_events(Batch(rejects=untimed))

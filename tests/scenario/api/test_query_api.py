@@ -158,7 +158,7 @@ def test_what_grafanas_health_check_and_editor_ask(daemon):
         ({"query": ""}, "query: no expression"),
         ({"query": ["1", "2"]}, "more than once"),
         ({"query": "model_monitor_history", "step": 1}, "over 500,000 samples"),
-        ({"step": 0.5}, "the most is 11,000"),
+        ({"step": 0.5}, "the maximum is 11,000"),
         *(({"step": step}, "step: ") for step in ("0", "-5", "soon", "inf", "1e30", "", "99999999999y")),
         *(({"start": start}, "start: ") for start in ("yesterday", "nan", "1e18", "")),
         ({"end": START - 1}, "before `start`"),
@@ -174,7 +174,7 @@ def test_a_bad_query_gets_prometheuss_error(daemon, change, words):
 
 def test_too_many_series_and_too_long_a_wait_are_errors(daemon, monkeypatch):
     monkeypatch.setattr(query_api, "MAX_SERIES", 7)
-    assert "chooses 8 series" in daemon.get(API + "query", query='{metric="auc"}').json()["error"]
+    assert "selects 8 series" in daemon.get(API + "query", query='{metric="auc"}').json()["error"]
     listed = daemon.get(API + "series", **{"match[]": '{metric="auc"}'}).json()
     assert (len(listed["data"]), len(listed["warnings"])) == (7, 1)
     assert daemon.post(API + "query", {"query": "1"}).status_code == 415

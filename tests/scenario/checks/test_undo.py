@@ -76,7 +76,7 @@ def test_the_earlier_baseline_outlives_retention_for_a_week_and_resets_are_undon
         model.serve(30 * MINUTE)
         second = baseline(model)
         accept(model)
-        with pytest.raises(UserError, match=r"is number 2, of .* not 1"):
+        with pytest.raises(UserError, match=r"number 2 at .* not 1"):
             commands.undo_reset(model.engine, MODEL, 1)
         commands.undo_reset(model.engine, MODEL, 2)
         assert baseline(model) == second

@@ -76,7 +76,7 @@ def test_what_it_refuses(config, folder, postgres, tmp_path):
 
     with Database(folder):
         refused(folder, target, "Another daemon is using .*old")
-    refused(clusters, target, "is a cluster's")
+    refused(clusters, target, "belongs to a cluster")
     refused(empty, target, "There is no state in postgresql://")
     refused(tmp_path / "absent", target, "There is no state in")
     refused(folder, folder, "the same `state`")

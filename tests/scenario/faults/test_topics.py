@@ -57,7 +57,7 @@ def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_ins
     wait_for(lambda: daemon.report()["events"]["read"] > 60, "the new records")
     monkeypatch.undo()
 
-    assert topic in note(daemon, "deleted and made again")
+    assert topic in note(daemon, "deleted and created again")
     events = wait_until_caught_up(daemon)["events"]
     assert events["read"] == events["accepted"] == 60 + size
     assert (daemon.series("kafka_remade_topics_total"), daemon.series("kafka_lost_records_total")) == ([1], [0])

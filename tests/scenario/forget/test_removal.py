@@ -164,7 +164,7 @@ def test_a_period_leaves_the_total_that_its_version_was_merged_into(tmp_path, mo
         assert counts(driver) == {"__other__": 4, "b": 24}
 
         driver.feed(steady(4, START + 8 * DAY, version="a"), at=START + 8 * DAY)
-        with pytest.raises(UserError, match="early predictions of the version a pooled"):
+        with pytest.raises(UserError, match="early predictions of the version a are pooled"):
             forget(driver, 24, 48)
 
 

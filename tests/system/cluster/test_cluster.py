@@ -79,7 +79,7 @@ def test_the_newest_settings_are_in_force_until_their_worker_is_gone(kafka, post
     assert total(report_after(old, 30))["labelled"] == 15
 
     for change, remedy in [
-        ({"cluster": settings["cluster"] | {"shards": 7}}, "takes a restart"),
+        ({"cluster": settings["cluster"] | {"shards": 7}}, "requires a restart"),
         ({"models": {"m": {"task": "regression"}}}, "cannot be continued"),
         ({"kafka": settings["kafka"] | {"group": "other"}}, "Change `kafka.group` and `cluster.topic` back"),
     ]:
@@ -93,7 +93,7 @@ def test_the_newest_settings_are_in_force_until_their_worker_is_gone(kafka, post
     old.process.stop()
     for change, remedy in [
         ({"cluster": {"shards": 7}}, "has 6 shards, and `cluster.shards` is 7. Change that back"),
-        ({"cluster": None}, "is a cluster's. Add `cluster`"),
+        ({"cluster": None}, "belongs to a cluster. Add `cluster`"),
     ]:
         old.configure(settings | change)
         done = command("run", old.config)
@@ -141,7 +141,7 @@ def test_a_new_cluster_reads_history_despite_a_daemons_offsets_and_then_new_part
 
     alone.configure(settings)
     done = command("run", alone.config)
-    assert (done.returncode, "is a single daemon's" in done.stderr, "model-monitor move" in done.stderr) == (
+    assert (done.returncode, "belongs to a single daemon" in done.stderr, "model-monitor move" in done.stderr) == (
         2,
         True,
         True,

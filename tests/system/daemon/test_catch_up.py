@@ -242,7 +242,10 @@ def test_what_kafka_has_lost_meanwhile_is_reported_and_a_new_partition_is_read(k
     assert statuses(report) == {"accepted": 113, "rejected": 4, "rejected_by_reason": {"unknown_model": 4}}
     assert site.daemon.series("kafka_lost_records_total") == [4]
     losses = [note.partition(" before it had")[0] for note in report["notes"] if " before it had caught up" in note]
-    assert losses == ["b: Kafka deleted 4 records of its topics", f"c: the topic {remade} was deleted and made again"]
+    assert losses == [
+        "b: Kafka deleted 4 records of its topics",
+        f"c: the topic {remade} was deleted and created again",
+    ]
 
 
 def test_a_model_that_was_away_for_too_long_passes_over_the_oldest_records(start_site):
@@ -261,7 +264,7 @@ def test_a_model_that_was_away_for_too_long_passes_over_the_oldest_records(start
     site.run({"a": BINARY, "b": brief}, restart=True)
     report = site.settle()
     assert predictions(report)["b"] == 3
-    assert any(note.startswith("b: it passed over 7 records") for note in report["notes"])
+    assert any(note.startswith("b: the catch-up skipped 7 old records") for note in report["notes"])
 
 
 def test_a_forgotten_model_does_not_read_its_past_again(kafka, start_site):

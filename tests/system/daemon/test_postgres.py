@@ -137,7 +137,7 @@ def test_a_password_that_goes_wrong_later_is_shown_nowhere(postgres, start_daemo
     daemon.predict(labelled([1]))
     said = [command("check", daemon.config).stdout]
     assert "keeps its state in postgresql://127.0.0.1:" in " ".join(said[0].split())
-    for state, words in ((f"{url}2", "takes a restart"), (f"postgresql://{name}:{AWKWARD}@127.0.0.1/x", "%40")):
+    for state, words in ((f"{url}2", "requires a restart"), (f"postgresql://{name}:{AWKWARD}@127.0.0.1/x", "%40")):
         daemon.configure(MODELS | {"state": state})
         said.append(daemon.post("/-/reload").text)
         assert words in said[-1]

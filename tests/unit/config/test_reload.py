@@ -111,7 +111,7 @@ OF_A_LOGIN = {
     **{"kafka.schema_registry.oauth": True, "kafka.schema_registry.logical_cluster": "lsrc-1"},
     "kafka.msk_iam.region": "eu-west-2",
 }
-REMEDIES = {"Restart": "takes a restart", "Refused": "another model name or `state` folder"}
+REMEDIES = {"Restart": "requires a restart", "Refused": "another model name or `state` folder"}
 
 
 def documented(setting):

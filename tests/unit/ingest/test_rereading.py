@@ -119,7 +119,7 @@ def test_a_cluster_says_what_each_model_has_missed():
     configure(10, stays=shared)
     configure(1210, stays=shared, back=shared, alone=on_topic("own"), new=shared, apart=on_topic("fresh"))
     back, new = bookmarks.notes(bookmarks.current, START)
-    assert back.startswith("back: the cluster read about 1,200 records of its topics without it")
+    assert back.startswith("back: the cluster read about 1,200 records of its topics before")
     assert new.startswith("new: joined the cluster at 2026-01-01T00:00:00Z. A cluster does not catch up")
     assert [*bookmarks.notes(bookmarks.current, START + 15 * DAY)] == [back]
     assert (len(bookmarks.current), bookmarks.catching_up) == (5, [])

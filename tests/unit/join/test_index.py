@@ -284,7 +284,7 @@ def test_machines_that_share_a_database_never_use_each_others_outdated_files(sta
         folder = database.index_folder.path
         folder.rename(tmp_path / "elsewhere")
         folder.symlink_to(tmp_path / "elsewhere")
-        with pytest.raises(PermissionError, match="is not a folder of this user's"):
+        with pytest.raises(PermissionError, match="is not a folder that this user owns"):
             load(database)
 
 
