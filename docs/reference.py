@@ -54,7 +54,7 @@ def _metrics(name: str) -> str:
         ]
         for metric in task.catalogue
     ]
-    return _table(["Name", "Is", "Better", "Watched", "Testable"], rows)
+    return _table(["Name", "Meaning", "Better", "Watched", "Testable"], rows)
 
 
 def _filled(found: re.Match[str]) -> str:

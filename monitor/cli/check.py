@@ -167,5 +167,5 @@ def _describe_replay(report: Report) -> Iterator[str]:
                     listed.append("...")
                 yield f"  {field}: {', '.join(listed)}"
         if unjoined := model["waiting_outcomes"] + model["unmatched_outcomes"]:
-            yield f"{name}: {unjoined:,} outcomes met no prediction."
+            yield f"{name}: {unjoined:,} outcomes match no prediction."
     yield from report["notes"]

@@ -92,7 +92,7 @@ def test_report_without_a_daemon(run):
 def test_check_shows_how_samples_join(run):
     assert run("check monitor.yml").stdout.startswith("monitor.yml is valid.")
     printed = run("check monitor.yml scores.csv --outcomes right.csv").stdout
-    for words in ("5 accepted", "1 rejected", "2 predictions, 2 with an outcome", "city: Faro", "met no prediction"):
+    for words in ("5 accepted", "1 rejected", "2 predictions, 2 with an outcome", "city: Faro", "match no prediction"):
         assert words in printed
 
 
