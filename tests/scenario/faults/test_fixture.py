@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from monitor.checks.findings import Suspect
 from monitor.store import migrations
 from tests.driver import Driver, alike
 from tests.scenario.checks.serving import flip
@@ -50,3 +52,14 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         assert [sent.is_firing for sent in driver.notifications] == [False]
         *earlier, last = driver.report()["notifications"]
         assert (earlier, last["status"], last["incident"]) == (history, "resolved", driver.notifications[0].incident)
+
+
+def test_an_upgrade_does_not_announce_the_cause_of_a_firing_incident_again(tmp_path):
+    expected = json.loads((STATES / "format_1" / "expected.json").read_text())
+    state = shutil.copytree(STATES / "format_1", tmp_path / "state")
+    with Driver(state, expected["settings"], RECEIVERS) as driver:
+        driver.now = expected["now"]
+        (model,) = driver.engine.models.values()
+        assert "MetricDrop" in [key.name for key in model.alerts.firing_alerts]
+        model.alerts.revise(lambda alert: replace(alert, causes=(Suspect("country", "BR"),)))
+        assert model.alerts.notify(driver.now).notifications == []

@@ -189,6 +189,9 @@ def _create_notification_log() -> None:
 
     The outbox stays as it is, since its entries have not changed. The report's own receiver, whose name is empty, is
     logged as knowing what any receiver knows. The report then lists no second start of an incident that is firing.
+
+    Format 1 did not record which suspects a receiver was told. Each firing incident is logged as having had its update
+    about the cause, so that the upgrade repeats no page.
     """
     connection, incidents = op.get_bind(), {}
     owners = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="alerts")
@@ -202,6 +205,7 @@ def _create_notification_log() -> None:
     old = _read_documents("", "alertmanagers", "annotations")
     log = {
         "incidents": incidents,
+        "told": {incident: {name: {"has_cause": True} for name in names} for incident, names in incidents.items()},
         "alertmanagers": old.get("alertmanagers", {}).get("told", {}),
         "annotations": old.get("annotations", {}).get("firing", {}),
         "annotated_versions": old.get("annotations", {}).get("versions", {}),
