@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from time import monotonic
+from time import monotonic, thread_time
 
 import msgspec
 
@@ -29,7 +29,7 @@ from monitor.report.schema import AlertReport, Report
 from monitor.runtime.daemon.parts import FiringAlerts, ModelPart, PartBuilder
 
 SHARE_OF_TIME = 0.1
-"""The share of the time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
+"""The share of a core that snapshots may use. A snapshot that uses 2 s of CPU is followed by a pause of 20 s."""
 BURST_SECONDS = 1.0
 """The limit on the time allowance for snapshots, which grows by SHARE_OF_TIME of each second between them."""
 IDLE_SECONDS = 10
@@ -111,10 +111,10 @@ class Snapshots:
         self._stale = self._is_urgent = False
 
         def take() -> Snapshot:
-            began, allowance = monotonic(), self._allowance_now()
+            began, allowance = thread_time(), self._allowance_now()
             snapshot = self._isolation.run("report", lambda: self._take(engine, notes)) or self._marked_stale(engine)
             self._taken_at = monotonic()
-            self._allowance = max(allowance, 0) - (self._taken_at - began)
+            self._allowance = max(allowance, 0) - (thread_time() - began)
             return snapshot
 
         return take

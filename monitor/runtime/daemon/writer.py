@@ -279,6 +279,10 @@ class Writer:
     def _load(self, settings: Settings, references: References, requests: int) -> None:
         self.state = LoadedState(settings, references, self._context, requests)
         self.snapshots = Snapshots(self.state.engine, self.clock)
+        if self.state.engine.oldest_request is not None:
+            # Answered events are still in the inboxes, so readers must wait for a later snapshot.
+            self.state.requests += 1
+            self.freshness.answer(self.state.requests)
         self._rounds, self._held = Rounds(self.state, self.snapshots, self.freshness), HeldCommands[Command]()
         self.health.catching_up = self.state.source.catching_up
         # If these counters were 0 until the first commit, each restart would look like a new loss.

@@ -12,6 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.report.history import QueryCursor
 from monitor.runtime.daemon.parts import PartBuilder
+from monitor.store.backup import back_up
 from monitor.store.database import Database
 from monitor.store.inbox import models_with_inbox
 from monitor.store.index_folder import IndexFolder
@@ -102,6 +103,15 @@ def test_an_error_in_a_check_goes_back_to_the_last_commit_which_has_the_waiting_
         post_to_both(daemon)
     wait_for(lambda: daemon.service.writer.health.failed_commits == 1, "the failure")
     assert_all_counted(daemon)
+
+
+def test_the_first_report_after_a_crash_has_the_events_that_were_waiting(daemon, start_inside, tmp_path, monkeypatch):
+    with held(*WORK["check"]):
+        post_to_both(daemon)
+        back_up(daemon.config.parent / "state", tmp_path / "crashed")
+    monkeypatch.setattr("monitor.runtime.daemon.freshness.MAX_WAIT_SECONDS", 120)
+    restarted = start_inside(SETTINGS | {"state": str(tmp_path / "crashed")})
+    assert restarted.report()["models"]["m"]["versions"]["default"]["total"]["predictions"] == 3
 
 
 def test_a_quick_check_waits_for_one_slow_check_at_most_and_the_slow_ones_take_turns(start_inside, monkeypatch):
