@@ -34,6 +34,8 @@ from monitor.store.postgres import require_driver
 from monitor.windows.health import offset_notes
 
 MAX_LISTED_VALUES = 8
+_WINDOW_DEPENDENT_ALERTS = ("MetricDrop", "FeatureDrift", "PredictionDrift", "LabelDrift")
+"""The quick replay does not use the model's own windows, so its report must not say whether these alerts can fire."""
 
 
 def check(
@@ -146,10 +148,11 @@ def _joins_well(report: Report | None, name: str) -> bool:
 def _join_only_settings(settings: Settings) -> Settings:
     """Returns settings for a quick replay: few checks, and no label unless an outcome joined the prediction."""
     coarse: dict[str, object] = {"bucket": DAY, "check_every": None, "windows": ("30d",), "alerts": (), "reference": {}}
-    models = {
-        name: model.model_copy(update=coarse | {"labels": model.labels.model_copy(update={"absent": "unknown"})})
-        for name, model in settings.models.items()
-    }
+    models = {}
+    for name, model in settings.models.items():
+        labels = model.labels.model_copy(update={"absent": "unknown"})
+        checks = model.checks.model_copy(update={"disable": (*model.checks.disable, *_WINDOW_DEPENDENT_ALERTS)})
+        models[name] = model.model_copy(update=coarse | {"labels": labels, "checks": checks})
     return settings.model_copy(update={"models": models})
 
 

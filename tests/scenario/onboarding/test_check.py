@@ -45,6 +45,15 @@ def test_a_path_that_reads_one_row_of_a_batch_is_named_with_its_remedy(checked):
     assert "reads one entry" not in said
 
 
+def test_check_does_not_judge_alerts_by_the_windows_of_its_quick_replay(checked):
+    # Three weeks cannot fill the quick replay's 30d window, but they are plenty for the model's own windows.
+    predicted = [{"txn": {"id": at}, "ts": SECONDS + 600 * at, "score": at % 10 / 10} for at in range(3000)]
+    observed = [{"txn": row["txn"], "ts": row["ts"] + 60, "label": int(row["score"] > 0.6)} for row in predicted]
+    said = " ".join(checked(predicted, observed, features={}, labels={"wait": "6h"}).split())
+    assert "3,000 predictions, 3,000 with an outcome" in said
+    assert "cannot fire" not in said
+
+
 def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
     lines = [" ".join(line.split()) for line in checked().splitlines()]
     assert "id txn.id 100% '100'" in lines
