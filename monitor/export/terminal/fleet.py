@@ -47,9 +47,9 @@ def fleet(report: Report, incidents: list[ReportedIncident], context: Context) -
     statuses = {name: _status(name, model, incidents, context) for name, model in report["models"].items()}
     names = sorted(statuses, key=lambda name: [*_STATUSES].index(statuses[name]))
     rows = [[name, statuses[name], *_fleet_cells(report, name)] for name in names]
-    headings = ["model", "status", "version", "metric", "period", "value", "95% interval", "baseline"]
+    headings = ["model", "status", "version", "metric", "period", "value", "95% interval", "expected"]
     tables = []
-    for left_out in ((), ("baseline",), ("baseline", "version")):
+    for left_out in ((), ("expected",), ("expected", "version")):
         first, *others = (
             [cell for cell, title in zip(row, headings, strict=True) if title not in left_out]
             for row in [headings, *rows]

@@ -136,7 +136,7 @@ def _version_table(name: str, version: VersionReport, columns: list[Column], met
     for window, nowcast in version.get("nowcast", {}).items():
         cells += _figure_columns(f"nowcast {window}", "range", ["", ""], [*map(nowcast["metrics"].get, metrics)])
     baselines = [baseline_of(version, metric) for metric in metrics]
-    baseline = [["baseline", "", "", *map(number, baselines)]] if baselines.count(None) < len(baselines) else []
+    baseline = [["expected", "", "", *map(number, baselines)]] if baselines.count(None) < len(baselines) else []
     choices = [cells + baseline, cells]
     if len(columns) > 1:
         choices.append(cells[:-1] + baseline)

@@ -148,7 +148,7 @@ def watched(version: VersionReport) -> Iterator[RenderableType]:
         ]
         for name, metric in by_metric.items()
     ]
-    headings = ["baseline", longest, "estimated now" if estimated else "", *(f"{name}†" for name in version["watched"])]
+    headings = ["expected", longest, "estimated now" if estimated else "", *(f"{name}†" for name in version["watched"])]
     footnote = f"† The smallest drop that would raise an alert; {UNDEFINED} where there are too few cases for any."
     yield Group(table("watched", headings, rows), literal(footnote, "dim"))
 
