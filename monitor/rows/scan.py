@@ -128,7 +128,7 @@ class Scan:
             return ["The model keeps no rows: `rows` is off, or the daemon is open to the network with no `token`."]
         notes = []
         if self.since is not None and self._query.start is not None and self._query.start < self.since // DAY * DAY:
-            notes.append(f"The oldest row that is kept is from {iso(self.since)}.")
+            notes.append(f"The oldest row that is kept is from {iso(self.since)}. `rows.keep` limits the age of rows.")
         notes += [f"No row of the period has {short_repr(text)}." for text, rows in self._met.items() if not rows]
         for name, rows in self._unrecorded.items():
             notes.append(f"{rows:,} rows are left out, since they are from before {short_repr(name)} was configured.")
