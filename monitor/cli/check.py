@@ -88,7 +88,7 @@ def _try_files(settings: Settings, listing: Listing) -> None:
 def _require_events(diagnosis: Diagnosis) -> None:
     for (name, kind), sample in diagnosis.samples.items():
         if sample.is_all_rejected:
-            raise UserError(f"{name}: every sample {kind} was rejected, as with {sample.rejects[0].detail}")
+            raise UserError(f"{name}: every sample {kind} was rejected. For example: {sample.rejects[0].detail}")
 
 
 def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:

@@ -131,6 +131,11 @@ def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, othe
             if model.labels.join_on == "unit" and name in UNIT_JOIN_FIELDS:
                 subject += ", which `join_on: unit` needs"
             yield f"No {kind} has {subject}. {suggest_path(wanted_path, sample)}"
+            if (kind, name, model.task) == ("outcome", "label", "binary"):
+                yield (
+                    "If each outcome is a positive, such as a cancellation, set `outcomes: {label: 1}` and "
+                    "`labels: {absent: negative}`."
+                )
 
 
 def _implausible_times(sample: DecodedSample, kind: Kind, now: int) -> Iterator[str]:

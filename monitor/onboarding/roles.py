@@ -37,7 +37,7 @@ USUAL_WORDS = {
     "score": {"score", "prob", "proba", "probability", "risk", "margin", "outputs", "output"},
     "prediction": {"prediction", "predictions", "predicted", "pred", "forecast", "estimated", "eta"},
     "label": {"label", "actual", "true", "truth", "target"},
-    "version": {"version"},
+    "version": {"version", "ver"},
     "outcome_ts": {"outcome", "delivered", "arrived", "completed", "finished", "resolved", "closed", "settled"},
 }
 """Words that suggest a role when they are part of a longer name, such as `risk` in `fraud_risk`."""
@@ -155,11 +155,26 @@ def guess_prediction_roles(roles: Roles, outcomes: "Roles | None") -> Roles:
     roles.assign_by_name("prediction", _is_scalar)
     roles.assign_by_name("score", lambda column: column.is_numeric, loosely=True)
     roles.assign_by_name("prediction", _is_scalar, loosely=True)
+    _assign_lone_probability(roles)
     if outcomes and "label" in roles.assigned:
         # Beside a file of outcomes, a prediction's label is the one that the model gave.
         roles.assign("prediction", [roles.assigned["label"]])
         roles.unassign("label", "unused")
     return roles
+
+
+def _assign_lone_probability(roles: Roles) -> None:
+    """Takes a field such as `p_churn` for the score, if it is the only one of its kind and no field is an output."""
+    if {"score", "prediction", "probabilities", "items"} & roles.assigned.keys() or "proba_" in roles.alternatives:
+        return
+    named = [
+        column
+        for column in roles.unassigned
+        if column.name.startswith("p_") or {"propensity", "likelihood"} & {*column.words}
+        if column.is_probability and not (column.is_whole or column.is_input)
+    ]
+    if len(named) == 1:
+        roles.assign("score", named)
 
 
 def guess_outcome_roles(roles: Roles) -> Roles:

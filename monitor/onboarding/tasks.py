@@ -29,7 +29,8 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         return _draft_ranking(draft, predictions, outcomes)
     predictions.unassign("items")
     if not ({"score", "prediction", "probabilities"} & assigned.keys() or "proba_" in predictions.alternatives):
-        draft.comment("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
+        draft.comment("No field looks like a model's output, so there is no `task`.")
+        draft.comment("If one is, set `task`, and name the field as `score` or `prediction` under `fields`.")
         return None
     label = find_label(predictions, outcomes)
     if label and "score" in assigned and len(label.without_null_words().counts) == 2:

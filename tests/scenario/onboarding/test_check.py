@@ -106,7 +106,7 @@ def test_each_mistake_is_named(checked, wrong, words):
 
 def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(checked, tmp_path):
     checked(predicted=changed(PREDICTIONS, score=lambda _: "high"))
-    with pytest.raises(UserError, match="m: every sample prediction was rejected, as with score: 'high'"):
+    with pytest.raises(UserError, match="m: every sample prediction was rejected. For example: score: 'high'"):
         check(tmp_path / "monitor.yml", tmp_path / "predicted.jsonl", [tmp_path / "observed.jsonl"])
 
 
@@ -181,6 +181,7 @@ def without(rows, key):
         ({"labels": BY_UNIT["labels"]}, "No prediction has unit, which `join_on: unit` needs"),
         (BY_UNIT | {"observed": without(CANCELLED, "customer")}, "No outcome has customer, the path of `unit`, which"),
         (BY_UNIT | {"observed": without(CANCELLED, "ts")}, "No outcome has ts, which `join_on: unit` needs"),
+        (BY_UNIT | {"observed": without(CANCELLED, "label")}, "set `outcomes: {label: 1}` and"),
         (BY_UNIT | {"predicted": without(SCORED, "ts")}, "No prediction has ts, which `join_on: unit` needs"),
         (
             BY_UNIT | {"observed": changed(CANCELLED, customer=lambda row: row["customer"][1:])},

@@ -250,6 +250,20 @@ def test_no_label_is_invented(drafted):
     assert (total(report)["labelled"], "The sample has no labels" in text) == (0, True)
 
 
+def test_weekly_scores_named_p_churn_with_cancellations_by_customer_number(drafted):
+    scores = [
+        {"customer_no": 1000 + at, "run_date": iso(START + 7 * week * DAY)[:10], "model_ver": f"v{week // 2}"}
+        | {"app_ver": f"a{at % 3}", "p_churn": (at + week) / 100}
+        for week in range(4)
+        for at in range(60)
+    ]
+    cancellations = [{"customer_no": 1000 + at, "cancel_date": iso(START + 23 * DAY)[:10]} for at in range(30, 60)]
+    text, settings, report = drafted(scores, cancellations)
+    model = only(settings.models)
+    assert (model.task, model.labels.absent, [*model.features]) == ("binary", "negative", ["app_ver"]), text
+    assert [*only(report["models"])["versions"]] == ["v0", "v1"]
+
+
 def test_a_row_of_totals_and_numbers_with_separators(tmp_path, capsys):
     rows = [f'{at},{SCORE[at]},{int(LABEL[at])},"{1000 + 9000 * NOISE[at]:,.2f}",{NOISE[at]:.3f} kg' for at in ROW]
     lines = ["id,score,label,amount,größe", *rows, f"Total,,{LABEL.sum()},,"]
