@@ -39,6 +39,12 @@ def literal(text: str, style: str = "") -> Text:
     return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
 
 
+def readable_id(text: str) -> str:
+    """Formats an id of several fields, which is stored with U+001F between its parts, as in "(c-55, 2026-01-11)"."""
+    parts = text.split("\x1f")
+    return f"({', '.join(parts)})" if len(parts) > 1 else text
+
+
 def plural(count: int, noun: str) -> str:
     """Returns "0 rows", "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}s" if count != 1 else f"{count:,} {noun}"

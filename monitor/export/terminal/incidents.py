@@ -14,7 +14,7 @@ from monitor.alerting.incidents import ALERT_ORDER, DRIFT_ALERTS, SEVERITY_ORDER
 from monitor.alerting.templates import GROWN, REASONS_IN_BRIEF, values_sentence
 from monitor.core.times import from_datetime
 from monitor.experiments.experiment_set import DECIDED_ALERT
-from monitor.export.format import SEVERITY_COLOURS, listed, literal, number, plural
+from monitor.export.format import SEVERITY_COLOURS, listed, literal, number, plural, readable_id
 from monitor.export.terminal.context import Context
 from monitor.report.schema import AlertReport, NotificationReport, Report, SliceReport
 
@@ -186,7 +186,7 @@ def _evidence(incident: ReportedIncident) -> Iterator[str]:
     if located := _best_located(incident):
         yield from (_slice_sentence(located, each) for each in located["slices"])
         if located["examples"]:
-            yield f"Example ids: {', '.join(located['examples'])}"
+            yield f"Example ids: {', '.join(map(readable_id, located['examples']))}"
     persisted = {alert["id"] for alert in incident.alerts if alert["ending"] == "persisted"}
     for sent in incident.sent:
         news = f"firing ({sent['severity']})"

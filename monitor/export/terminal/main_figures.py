@@ -10,6 +10,7 @@ from rich.table import Table
 from monitor.export.format import (
     NOWCAST,
     UNDEFINED,
+    displayable_ranking,
     interval,
     listed,
     literal,
@@ -55,11 +56,27 @@ def of_model(report: Report, name: str) -> Iterator[RenderableType]:
         columns = [] if has_only_nowcast else [overall_column(version), *recent_window(version)]
         yield from ("", _version_table(version_name, version, columns, metrics))
         yield from map(literal, _findings(model, version_name, columns, metrics))
+        yield from map(literal, _worse_than_best(report, name, version_name))
         notes += footnotes(columns, metrics)
         notes += [NOWCAST] if version.get("nowcast") else []
     yield from (literal(note, "dim") for note in dict.fromkeys(notes))
     if hidden := versions[MAX_VERSIONS:]:
         yield literal(f"And {plural(len(hidden), 'more version')}: {listed(hidden)}.")
+
+
+def _worse_than_best(report: Report, name: str, version: str) -> Iterator[str]:
+    """Says that a version is clearly behind the best one. If the model has an experiment, only that gives a verdict."""
+    ranking = displayable_ranking(report, name)
+    has_experiment = any(each["model"] == name for each in report["experiments"].values())
+    if not ranking or ranking["basis"] != "mature" or has_experiment:
+        return
+    best, *others = ranking["versions"]
+    for ranked in others:
+        if ranked["version"] == version and (gap := ranked["gap"]) and gap["verdict"] == "worse":
+            yield (
+                f"Worse than version {best['version']}: {ranking['metric']} differs by {number(gap['value'])} "
+                f"({interval(gap)}). Each version is measured on its own traffic."
+            )
 
 
 def versions_by_relevance(report: Report, name: str) -> list[str]:

@@ -185,12 +185,14 @@ def confusion(summary: Summary) -> Iterator[RenderableType]:
 
 
 def segments(title: str, summaries: dict[str, Summary], metric_names: list[str]) -> RenderableType:
-    """Tabulates the values of one segment field, largest first."""
+    """Tabulates the values of one segment field, largest first. A second row gives each value's intervals."""
     largest_first = sorted(summaries.items(), key=lambda row: -row[1]["predictions"])
-    rows = [
-        [value, f"{summary['labelled']:,}", *(number(summary["metrics"][name]["value"]) for name in metric_names)]
-        for value, summary in largest_first[:MAX_ROWS]
-    ]
+    rows = []
+    for value, summary in largest_first[:MAX_ROWS]:
+        figures = [summary["metrics"][name] for name in metric_names]
+        rows.append([value, f"{summary['labelled']:,}", *(number(figure["value"]) for figure in figures)])
+        if any(figure["low"] is not None for figure in figures):
+            rows.append(["  95% interval", "", *map(interval, figures)])
     return _with_hidden_count(table(title, ["labelled", *metric_names], rows), len(summaries), "smaller segments")
 
 

@@ -44,6 +44,16 @@ def test_the_terminal_gives_each_segment_its_mature_precision(chargebacks):
     assert {country: float(value) for country, value in rows} == {key: each / 20 for key, each in FRAUDS.items()}
 
 
+def test_the_terminal_gives_each_segment_its_intervals(chargebacks):
+    report = chargebacks.report()
+    (version,) = report["models"][MODEL]["versions"].values()
+    lines = printed(report, width=200).splitlines()
+    for country, segment in version["segments"]["country"].items():
+        precision = segment["mature"]["metrics"]["precision"]
+        below = next(lines[at + 1] for at, line in enumerate(lines) if line.startswith(country))
+        assert f"{precision['low']:.4f} to {precision['high']:.4f}" in below
+
+
 @pytest.mark.parametrize("is_replay", [False, True])
 def test_the_page_gives_each_segment_its_mature_precision(chargebacks, is_replay):
     replayed = replay_contents(chargebacks.engine, chargebacks.report(), ["payments.csv"])

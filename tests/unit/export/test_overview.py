@@ -14,7 +14,7 @@ from monitor.core.times import HOUR
 from monitor.export.terminal.context import Context, narrowed
 from monitor.export.terminal.overview import overview
 from monitor.runtime.replay.run import replay
-from tests.driver import START
+from tests.driver import START, printed
 
 LIMITED = {
     "task": "binary",
@@ -76,6 +76,28 @@ def test_the_command_for_the_worst_rows_can_be_pasted_whatever_the_slice_holds(r
     words = shlex.split(re.search("Worst rows: (.*)", text)[1])
     assert words[:5] == ["model-monitor", "rows", "bad", "--where", f"shop={value}"]
     assert words[-2:] == ["--url", "http://127.0.0.1:9"]
+
+
+def test_an_example_id_of_several_fields_is_shown_in_parts(report):
+    (alert,) = report["alerts"]
+    text = printed(report | {"alerts": [alert | {"examples": ["c-55\x1f2026-01-11", "t-1"]}]}, width=200)
+    assert "Example ids: (c-55, 2026-01-11), t-1" in text
+
+
+@pytest.mark.parametrize(("found", "is_worse"), [(10, True), (29, False)])
+def test_a_version_that_is_clearly_worse_is_named(tmp_path, found, is_worse):
+    """Of 40 positives, `old` finds 30 and `new` finds `found`."""
+    events = [
+        {"id": at, "version": version, "ts": START + at * HOUR // 40, "score": 0.9 if at < hits else 0.1}
+        | {"label": int(at < 40)}
+        for version, hits in [("old", 30), ("new", found)]
+        for at in range(200)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, events)))
+    (tmp_path / "monitor.yml").write_text("models: {m: {task: binary, labels: {mature_after: 1m}}}")
+    text = shown(replay(load(tmp_path / "monitor.yml").models, [tmp_path / "rows.jsonl"], []))
+    assert re.findall(r"Worse than version (\w+): auc differs by -0\.2", text) == ["old"] * is_worse
+    assert ("Worse than version" in text) == is_worse
 
 
 def test_many_incidents_are_counted_and_the_firing_one_stays_first(report):
