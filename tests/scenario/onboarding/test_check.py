@@ -106,7 +106,7 @@ def test_each_mistake_is_named(checked, wrong, words):
 
 def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(checked, tmp_path):
     checked(predicted=changed(PREDICTIONS, score=lambda _: "high"))
-    with pytest.raises(UserError, match="m: every sample prediction was rejected. For example: score: 'high'"):
+    with pytest.raises(UserError, match=r"m: every sample prediction was rejected\. For example: score: 'high'"):
         check(tmp_path / "monitor.yml", tmp_path / "predicted.jsonl", [tmp_path / "observed.jsonl"])
 
 
