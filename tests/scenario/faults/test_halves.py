@@ -83,13 +83,16 @@ def test_halves_out_of_order_and_repeated_with_a_kill_between_them_give_the_plai
     for half in [*rng.sample(seconds[6:], 18), *repeats[6:]]:
         answered.update(post(daemon, half))
 
-    report = await_halves(daemon, paired=24)
+    # On a busy machine the report lags behind the answers, and the calls are all paired before the last repeats come.
+    read = answered.total() - answered["waiting"]
+    report = daemon.wait_until_read(read)
+    assert half_counts(report) == {"paired": 24}
     repeated = sum(len(half["data"].get("predictions", [0])) for half in repeats)
     assert answered.pop("waiting") == sum("predictions" in half["data"] for half in firsts)
     assert statuses(report["events"]) == answered == {"accepted": 2 * rows, "skipped": 24, "duplicate": repeated}
     daemon.predict([event | {"model": "plain"} for call in calls for event in call.plain()])
     daemon.post("/v1/outcomes", [each | {"model": "plain"} for each in outcomes])
-    report = daemon.report()
+    report = daemon.wait_until_read(read + 2 * rows)
     assert totals(report) == totals(report, "plain")
     assert "halves" not in report["models"]["plain"]
     assert sum(by_country(report).values()) == rows
