@@ -30,8 +30,8 @@ def find_join_mistakes(
         return
     key, joined = model.labels.join_on, count_joined(predictions, outcomes)
     is_poor = not joins_well and joined < MIN_JOIN_SHARE * max(len(outcomes.present(key)), 1)
-    if key == "id" and (unnumbered := [*_unnumbered_outcomes(predictions, outcomes)]):
-        yield from unnumbered
+    if key == "id" and (misnumbered := [*_misnumbered_outcomes(predictions, outcomes)]):
+        yield from misnumbered
     elif key == "id" and (is_poor or _ids_recur(predictions)) and (advice := _suggest_unit(predictions, outcomes)):
         yield advice
     elif predictions.present(key) and outcomes.present(key):
@@ -67,8 +67,8 @@ def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | 
     return advice
 
 
-def _unnumbered_outcomes(predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
-    """Finds outcomes that name a whole call. The calls of one row still join, which hides the loss."""
+def _misnumbered_outcomes(predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
+    """Finds outcomes that name a whole call, or number a call's only row. Other calls join, which hides the loss."""
     rows = zip(predictions.keys, predictions.columns.row_numbers, strict=True)
     calls = {key.removesuffix(":0") for key, number in rows if key and number == 0} - {*predictions.keys}
     if named := [key for key in outcomes.keys if key in calls]:
@@ -76,6 +76,13 @@ def _unnumbered_outcomes(predictions: DecodedSample, outcomes: DecodedSample) ->
         yield (
             f"{len(named):,} of {len(outcomes.keys):,} outcomes name a call with several rows, such as {call}, and so "
             f"match none of its rows. Give each outcome the id of its row, such as {row} for the first."
+        )
+    numbered = {f"{key}:0" for key in predictions.keys if key} - {*predictions.keys}
+    if named := [key for key in outcomes.keys if key in numbered]:
+        row, call = parse.short_repr(named[0]), parse.short_repr(str(named[0]).removesuffix(":0"))
+        yield (
+            f"{len(named):,} of {len(outcomes.keys):,} outcomes add `:0` to the id of a call with one row, such as "
+            f"{row}, and so do not match it. Give such an outcome the call's own id, such as {call}."
         )
 
 

@@ -310,6 +310,10 @@ SOURCES = {
     "each": ([*batches(FEW)], [*logs.labels(FEW)]),
     "plain": ([*logs.plain(FEW)], [*logs.labels(FEW)]),
     "labels by call": ([*logs.bucket_records(FEW, *V1)], [("a.jsonl", {"id": call.id, "label": 1}) for call in FEW]),
+    "labels all numbered": (
+        [*logs.bucket_records(FEW, *V1)],
+        [("a.jsonl", {"id": f"{call.id}:{at}", "label": 1}) for call in FEW for at in range(len(call.rows))],
+    ),
 }
 
 
@@ -345,6 +349,7 @@ def test_check_counts_rows_and_finds_no_mistake_in_right_settings(checked, name)
             "keeps no event: $envelope.namespace is shop.",
         ),
         ("labels by call", {"predictions": {"format": "kserve"}}, "outcomes name a call with several rows"),
+        ("labels all numbered", {"predictions": {"format": "kserve"}}, "add `:0` to the id of a call with one row"),
     ],
 )
 def test_check_names_the_setting_to_change(checked, source, model, words):
