@@ -156,8 +156,8 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             )
         elif feature.kind != "embedding" and any(_has_outgrown_bins(feature, drift) for drift in drifts):
             yield (
-                f"many values of the feature {name} are beyond its bins, so further drift would not be detected. To "
-                "fit the bins again, run `baseline reset` without `--from` and `--to`."
+                f"many values of the feature {name} are beyond its bins, so further drift would not be detected. If "
+                "the new values are correct, run `baseline reset` without `--from` and `--to` to fit the bins again."
             )
         elif compared and all(version["drift"][name]["distance"] is None for version in compared):
             yield (
