@@ -8,7 +8,7 @@ All times are event times. A *size* is how much worse than usual a value is, whi
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from math import inf, sqrt
 from typing import NamedTuple
@@ -64,6 +64,11 @@ class MetricSeries:
         """Measures each range. Those in which the metric is undefined, or has too few cases, are left out."""
         return self._measure([(start, end, self._cells(start, end)) for start, end in ranges], min_cases)
 
+    def read_cells(self, cells: Cells) -> Reading | None:
+        """Measures cells that are no single range of time, such as the normal days, with their versions pooled."""
+        pooled = replace(self, version=0)
+        return next(iter(pooled._measure([(0, 0, pooled._select(cells))], MIN_CASES)), None)
+
     def tails(self, edges: Iterable[int], end: int) -> list[Reading]:
         """Measures from each edge to `end`, the longest tail first. Tails with too few cases are left out."""
         starts = sorted({edge for edge in self.view.buckets.rounded(np.array([*edges])).tolist() if edge < end})
@@ -86,7 +91,9 @@ class MetricSeries:
         if start >= end:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
-        cells = self.estimator(cells) if self.estimator else cells
+        return self._select(self.estimator(cells) if self.estimator else cells)
+
+    def _select(self, cells: Cells) -> Cells:
         if self._needs_others:
             reference = dict(self.view.task.reference_groups).get(self.segment, 0)
             return for_metrics(cells.where(np.isin(cells.segments, (0, self.segment, reference))))

@@ -6,11 +6,11 @@ some normal cells.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 
 from monitor.aggregates.cells import Cells
-from monitor.checks.changepoints import Course, MetricSeries, find_onset, follow_drop
+from monitor.checks.changepoints import Course, MetricSeries, Reading, find_onset, follow_drop
 from monitor.checks.findings import AlertKey, Change, Evidence, FiringAlert, evidence_phrase, key_codes
 from monitor.checks.suspects import Suspects, advice, dropped_segments, find_suspects
 from monitor.core.times import iso
@@ -25,6 +25,8 @@ DIFFERENT_Z = 2
 """The summary also gives the latest value if that is this many standard errors from the value since the onset."""
 DEEPER = 1.5
 """If a drop is now this many times its size since the onset, the suspects of the latest cases come first."""
+NARROWED_SHARE, NARROWED_Z = 0.8, 3
+"""A coverage's summary says that the intervals have narrowed if their width is clearly below this share of the usual."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,9 @@ def drop_evidence(
     else:
         found = _suspects(view, key, course, reference)
         suspects = found.ranked or dropped_segments(key, drops)
-        summary = f"{key.metric}{key.segment_phrase} {figures} {advice(suspects)}"
+        narrowing = _narrowing(series, course.drop, reference)
+        hints = [narrowing, advice(suspects) if suspects or not narrowing else ""]
+        summary = " ".join([f"{key.metric}{key.segment_phrase} {figures}", *filter(None, hints)])
         evidence = Evidence(summary, suspects, change, found.causes)
     return DropEvidence(evidence, sqrt(course.now.variance))
 
@@ -104,6 +108,18 @@ def _figures(series: MetricSeries, course: Course) -> str:
     if not abs(now.value - drop.value) <= DIFFERENT_Z * sqrt(now.variance):
         text += f" It is now {now.value:.4g}, on {now.cases:,.0f} cases since {iso(now.start)}."
     return text if series.metric.nominal is None else f"{text} Its nominal level is {series.metric.nominal:g}."
+
+
+def _narrowing(coverage: MetricSeries, drop: Reading, reference: Cells) -> str:
+    """Returns a sentence if a forecast's intervals narrowed while their coverage dropped, and otherwise ""."""
+    metrics = coverage.view.metrics.values()
+    if not (width := next((each for each in metrics if each.traded_for == coverage.metric.name), None)):
+        return ""
+    series = replace(coverage, metric=width)
+    usual, now = series.read_cells(reference), next(iter(series.read([(drop.start, drop.end)])), None)
+    if not (usual and now) or now.value + NARROWED_Z * sqrt(now.variance) >= NARROWED_SHARE * usual.value:
+        return ""
+    return f"The intervals have narrowed: {width.name} fell from {usual.value:.4g} to {now.value:.4g}."
 
 
 def _suspects(view: ModelView, key: AlertKey, course: Course, reference: Cells) -> Suspects:
