@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import product
 from typing import cast
@@ -173,7 +174,7 @@ def describe_halves(model: str, paired: int, lone_responses: int, lone_requests:
 
 def _example(field_name: str, value: object, sample: DecodedSample) -> str:
     """Shows a value. A timestamp is also shown as it is understood, unless it is written that way already."""
-    example = parse.short_repr(value)
+    example = str(value) if isinstance(value, date) else parse.short_repr(value)
     if field_name in ("ts", "outcome_ts"):
         with suppress(ValueError):
             time = timestamp_parser(sample.columns.mapping.time)(value)
@@ -211,7 +212,7 @@ def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
     """Lists the fields that the decoder reads from this kind of event."""
     if kind == "outcome":
         return [model.labels.join_on, "model", "ts", *outcome_fields(model), "event_id", "retract"]
-    inputs = [*model.ml_task.answer_fields, *model.inputs, "arm", "unit"]
+    inputs = [*model.ml_task.answer_fields, *model.ml_task.output_fields, *model.inputs, "arm", "unit"]
     inputs += [name for name in model.covariate_fields if name not in inputs]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 

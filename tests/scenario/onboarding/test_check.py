@@ -54,6 +54,14 @@ def test_check_does_not_judge_alerts_by_the_windows_of_its_quick_replay(checked)
     assert "cannot fire" not in said
 
 
+def test_a_forecasts_quantiles_are_listed_and_a_wrong_path_of_one_is_named(checked):
+    rows = changed(PREDICTIONS, low=lambda row: 1, p50=lambda row: 2, high=lambda row: 3)
+    fields = {"id": "txn.id", "p10": "low", "p90": "hihg"}
+    said = " ".join(checked(rows, task="regression", quantiles=[0.1, 0.5, 0.9], fields=fields).split())
+    assert "p10 low 100% 1 p50 p50 100% 2" in said
+    assert "No prediction has hihg, the path of `p90`. Did you mean high?" in said
+
+
 def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
     lines = [" ".join(line.split()) for line in checked().splitlines()]
     assert "id txn.id 100% '100'" in lines
