@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from monitor.core.times import SECOND, about
 from monitor.export.format import duration_in_words, listed, number, percent, plural
-from monitor.report.schema import BaselineReport, ModelReport, Summary
+from monitor.report.schema import BaselineReport, ModelReport, Report, Summary
 
 BASELINE_USES = {"inputs": "drift", "outcomes": "metric drops"}
 """What each of a model's two baselines is used to detect."""
@@ -44,6 +44,18 @@ def _mean_label_size(summary: Summary) -> float | None:
         return None
     mae, wape = metrics["mae"]["value"], metrics["wape"]["value"]
     return mae / wape if mae and wape else None
+
+
+def decay_sentence(report: Report, model: str, version: str) -> str | None:
+    """Gives the earlier level of each decayed metric, since the baseline that is shown follows the recent past."""
+    levels = [
+        f"{alert['metric']} was {number(values['usual'])}"
+        for alert in report["alerts"]
+        if (alert["name"], alert["model"], alert["version"]) == ("MetricDecay", model, version)
+        and not (alert["ended"] or alert["segment"])
+        and (values := alert.get("values"))
+    ]
+    return f"The baseline shown is the recent level. Before the decay, {listed(levels)}." if levels else None
 
 
 def time_left_sentence(model: ModelReport, baseline: str) -> str | None:

@@ -141,6 +141,8 @@ def _count(incidents: list[ReportedIncident], context: Context) -> Iterator[Rend
 def _heading(incident: ReportedIncident, context: Context, suffix: str = "") -> RenderableType:
     if incident.ended:
         when = f"{incident.started} to {incident.ended}"
+        if any(alert["ending"] == "persisted" for alert in incident.alerts):
+            when += ", not recovered"
     elif context.replay:
         when = f"from {incident.started}, still firing at the end"
     else:

@@ -18,7 +18,7 @@ from monitor.export.format import (
     plural,
     table,
 )
-from monitor.export.sentences import maturity_sentence, time_left_sentence, version_wait_sentence
+from monitor.export.sentences import decay_sentence, maturity_sentence, time_left_sentence, version_wait_sentence
 from monitor.export.terminal.tables import Column, bias_sentences, footnotes, overall_column
 from monitor.report.schema import Figure, ModelReport, NowcastFigure, Report, Summary, VersionReport
 from monitor.tasks.catalogue import task_class
@@ -55,6 +55,8 @@ def of_model(report: Report, name: str) -> Iterator[RenderableType]:
         has_only_nowcast = version.get("nowcast") and not version["mature"]
         columns = [] if has_only_nowcast else [overall_column(version), *recent_window(version)]
         yield from ("", _version_table(version_name, version, columns, metrics))
+        if decay := decay_sentence(report, name, version_name):
+            yield literal(decay)
         yield from map(literal, _findings(model, version_name, columns, metrics))
         yield from map(literal, _worse_than_best(report, name, version_name))
         notes += footnotes(columns, metrics)

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from monitor.export.format import displayable_ranking, literal
-from monitor.export.sentences import baseline_facts, maturity_sentence, unjoined_sentence, version_wait_sentence
+from monitor.export.sentences import (
+    baseline_facts,
+    decay_sentence,
+    maturity_sentence,
+    unjoined_sentence,
+    version_wait_sentence,
+)
 from monitor.export.terminal import experiments, tables
 from monitor.export.terminal.context import Context
 from monitor.export.terminal.incidents import in_full, reported_incidents
@@ -43,12 +49,12 @@ def _model(name: str, report: Report, brief: bool) -> Iterator[RenderableType]:
         facts.append("No predictions yet.")
     yield Group(literal(f"{name} ({model['task'] or 'no task'})", "bold underline"), *map(literal, facts))
     for version_name in model["versions"]:
-        yield from _version(version_name, model, brief)
+        yield from _version(version_name, model, brief, decay_sentence(report, name, version_name))
     if ranking := displayable_ranking(report, name):
         yield tables.ranking(ranking)
 
 
-def _version(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableType]:
+def _version(name: str, model: ModelReport, brief: bool, decay: str | None) -> Iterator[RenderableType]:
     """Renders one version. While labels are arriving the total may be skewed, so its mature part is shown first."""
     version, task = model["versions"][name], task_class(model["task"])
     total, mature, overall = version["total"], version["mature"], tables.overall_column(version)
@@ -68,6 +74,8 @@ def _version(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableT
         yield Group(*map(literal, biases))
     yield from tables.nowcasts(version)
     yield from tables.watched(version)
+    if decay:
+        yield literal(decay)
     yield from tables.drift(version)
     yield from tables.confusion(mature or total)
     # The report of an earlier release's daemon has no custom metrics and no reference groups.

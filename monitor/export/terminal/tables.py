@@ -186,7 +186,10 @@ def confusion(summary: Summary) -> Iterator[RenderableType]:
 
 def segments(title: str, summaries: dict[str, Summary], metric_names: list[str]) -> RenderableType:
     """Tabulates the values of one segment field, largest first. A second row gives each value's intervals."""
-    largest_first = sorted(summaries.items(), key=lambda row: -row[1]["predictions"])
+    # Whole numbers with equal traffic, such as a forecast's horizons, are in numeric order.
+    largest_first = sorted(
+        summaries.items(), key=lambda row: (-row[1]["predictions"], float(row[0]) if row[0].isdecimal() else inf)
+    )
     rows = []
     for value, summary in largest_first[:MAX_ROWS]:
         figures = [summary["metrics"][name] for name in metric_names]

@@ -1,6 +1,7 @@
 """Quantile forecasts beyond their totals: rows, experiments, references, alerts, intervals and what is shown."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from monitor.runtime.replay.run import replay
 from tests.driver import MODEL, START, Driver, alike, printed
 from tests.scenario.engine.test_quantiles import FORECAST, POINT, assert_equals_oracle, forecasts, oracle
 from tests.series import report_series
+from tests.unit.export.test_overview import shown
 from tests.unit.rows.querying import QUIET, exported, summary
 
 NAMES = ["p10", "p50", "p90"]
@@ -134,6 +136,24 @@ def test_narrowed_intervals_page_where_a_stormy_day_with_the_same_coverage_does_
     found = drops(width=0.5, wander=0.4)
     assert list(found) == ["interval_coverage"]
     assert "Its nominal level is 0.8." in found["interval_coverage"]
+    widths = re.search(r"have narrowed: interval_width fell from (\S+) to (\S+)\.$", found["interval_coverage"])
+    assert [*map(float, widths.groups())] == pytest.approx([2 * 1.2816, 1.2816], rel=0.01)
+
+
+def test_a_coverage_that_falls_with_larger_errors_does_not_blame_the_width():
+    assert "narrowed" not in drops(width=1, noise=2)["interval_coverage"]
+
+
+def test_a_lasting_drop_is_shown_as_not_recovered_and_with_its_earlier_level():
+    random, day = np.random.default_rng(0), np.arange(32).repeat(300)
+    margin = 1.2816 * np.where(day < 20, 1, 0.5)
+    columns = {"ts": START + np.arange(len(day)) * (DAY // 300), "p10": 50 - margin, "p50": 50, "p90": 50 + margin}
+    table = pd.DataFrame(columns | {"label": 50 + random.normal(size=len(day))})
+    evaluation = monitor.evaluate(table, **FORECAST, bucket="1d", windows=["1d"], rows="off")
+    assert re.search(r"Critical on model, \S+ to \S+, not recovered", shown(evaluation))
+    for text in (shown(evaluation), printed(evaluation), evaluation.html):
+        level = re.search(r"Before the decay, interval_coverage was (0\.\d+)", text)
+        assert float(level[1]) == pytest.approx(0.8, abs=0.02)
 
 
 def test_wider_intervals_page_only_if_they_cover_too_much():
