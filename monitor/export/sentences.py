@@ -47,7 +47,7 @@ def _mean_label_size(summary: Summary) -> float | None:
 
 
 def decay_sentence(report: Report, model: str, version: str) -> str | None:
-    """Gives the earlier level of each decayed metric, since the baseline that is shown follows the recent past."""
+    """Gives the earlier level of each decayed metric, since the expected value that is shown follows the recent past."""
     levels = [
         f"{alert['metric']} was {number(values['usual'])}"
         for alert in report["alerts"]
@@ -55,7 +55,7 @@ def decay_sentence(report: Report, model: str, version: str) -> str | None:
         and not (alert["ended"] or alert["segment"])
         and (values := alert.get("values"))
     ]
-    return f"The baseline shown is the recent level. Before the decay, {listed(levels)}." if levels else None
+    return f"The expected values follow the recent past. Before the decay, {listed(levels)}." if levels else None
 
 
 def time_left_sentence(model: ModelReport, baseline: str) -> str | None:
