@@ -26,7 +26,7 @@ DIFFERENT_Z = 2
 DEEPER = 1.5
 """If a drop is now this many times its size since the onset, the suspects of the latest cases come first."""
 NARROWED_SHARE, NARROWED_Z = 0.8, 3
-"""A coverage's summary says that the intervals have narrowed if their width is clearly below this share of the usual."""
+"""A summary says that the intervals have narrowed if their width is clearly below this share of the usual."""
 
 
 @dataclass(frozen=True)

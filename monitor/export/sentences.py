@@ -47,7 +47,7 @@ def _mean_label_size(summary: Summary) -> float | None:
 
 
 def decay_sentence(report: Report, model: str, version: str) -> str | None:
-    """Gives the earlier level of each decayed metric, since the expected value that is shown follows the recent past."""
+    """Gives the earlier level of each decayed metric, since the expected value follows the recent past."""
     levels = [
         f"{alert['metric']} was {number(values['usual'])}"
         for alert in report["alerts"]
