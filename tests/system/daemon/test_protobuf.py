@@ -80,4 +80,4 @@ def test_protobuf_gives_the_plain_events_report_with_batches_repeats_and_a_kill(
     found, expected = (report["models"][name]["versions"] for name in ("own", "plain"))
     assert [found[version]["total"]["labelled"] for version in ("v0", "v1")] == [ROWS * CALLS // 2] * 2
     assert totals(found) == alike(totals(expected))
-    assert "1 as invalid_protobuf" in checked
+    assert "1 rejected as invalid_protobuf" in checked
