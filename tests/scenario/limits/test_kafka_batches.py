@@ -9,6 +9,7 @@ from kafka.record.util import calc_crc32c
 
 from tests.running import produce
 from tests.scenario.limits.capped import cap, megabytes
+from tests.services.waiting import wait_for
 
 MIB = 1 << 20
 CHECKSUM_AT, CHECKED_FROM, RECORDS_AT = 17, 21, 61
@@ -30,6 +31,7 @@ def send_batch(kafka, topic, values, codec=None):
 def send_damaged(kafka, topic, name, codec, damage, keeps_checksum):
     """The broker checks what it is sent, so ten events are damaged afterwards, in its log."""
     log = kafka.process.log.parent / "data" / f"{topic}-0" / f"{0:020}.log"
+    wait_for(log.exists, "the broker to create the partition")
     start = log.stat().st_size
     send_batch(kafka, topic, [json.dumps(event).encode() for event in events(name, 10)], codec)
     batch = bytearray(damage(log.read_bytes()[start:]))
