@@ -50,11 +50,6 @@ def restyle_times(text: str) -> str:
     return _WITHIN_A_DAY.sub(r"\1 \2 to ", _ISO_TIME.sub(r"\1 \2", text))
 
 
-def counted(amount: int, noun: str) -> str:
-    """Formats a count with its noun, as in "1 alert" and "1,200 alerts"."""
-    return f"{amount:,} {noun}" if amount == 1 else f"{amount:,} {noun}s"
-
-
 def share(value: float | None) -> str:
     """Formats a percentage. A share between 0 and 1 is never rounded to 0% or 100%: 0.00001 is "<0.1%"."""
     if value is None:

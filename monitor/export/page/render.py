@@ -26,6 +26,7 @@ from monitor.export.format import (
     listed,
     number,
     percent,
+    plural,
     readable_id,
     thousands,
     undefined_sentences,
@@ -138,7 +139,7 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     filters = (
         *(number, percent, interval, listed, about, format_duration, readable_id),
-        *(thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
+        *(thousands, plural, formats.share, formats.signed, formats.p_value, formats.direction),
         *(formats.timestamp, formats.restyle_times, formats.value_name, formats.condition_name),
     )
     functions = (

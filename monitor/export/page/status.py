@@ -13,9 +13,8 @@ from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import SEVERITY_ORDER, Incident, incidents_of
 from monitor.config.model import ModelSettings
 from monitor.core.times import MINUTE, about
-from monitor.export.format import listed
+from monitor.export.format import listed, plural
 from monitor.export.page.contents import PageContents, Period, serving_versions
-from monitor.export.page.formats import counted
 from monitor.export.page.panel import VersionPanel
 from monitor.export.page.rejects import shortage_of, shortages
 from monitor.export.sentences import bias_sentence, time_left_sentence, version_wait_sentence
@@ -86,13 +85,13 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
     if alerting and decayed:
         sentences.append(f"Worse than at the start: {listed(decayed)}.")
     if decayed and not alerting and ended:
-        sentences.append(f"{counted(ended, 'alert')} fired and ended.")
+        sentences.append(f"{plural(ended, 'alert')} fired and ended.")
     if alerting and ended:
         sentences.append(f"{ended:,} more fired and ended.")
     if unjudged:
         sentences.append(f"Not fully judged: {listed(unjudged)}.")
     if healthy := sum(model.level == "ok" for model in models):
-        sentences.append(f"{counted(healthy, 'model')} {'is' if healthy == 1 else 'are'} checked, with no alert.")
+        sentences.append(f"{plural(healthy, 'model')} {'is' if healthy == 1 else 'are'} checked, with no alert.")
     detail = " ".join(sentences)
 
     daemon_alerts = contents.problem_alerts(None, firing=True)
@@ -100,12 +99,12 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
         own = dict.fromkeys(alert["file"] or "the monitor itself" for alert in daemon_alerts)
         subjects = listed([*alerting, *own])
         when = " at the end" if contents.is_replay else ""
-        return Headline(_worst_severity(firing), f"{counted(len(firing), 'alert')} firing on {subjects}{when}", detail)
+        return Headline(_worst_severity(firing), f"{plural(len(firing), 'alert')} firing on {subjects}{when}", detail)
     if decayed:
         return Headline("info", f"Worse than at the start: {listed(decayed)}", detail)
     if worst == "past":
         past = [model.name for model in models if model.level == "past"]
-        return Headline(worst, f"{counted(ended, 'alert')} fired on {listed(past)}, and ended", detail)
+        return Headline(worst, f"{plural(ended, 'alert')} fired on {listed(past)}, and ended", detail)
     if contents.problem:
         return Headline("unjudged", "No alert is firing, but the daemon has a problem", "")
     if not any(model["versions"] for model in contents.report["models"].values()):
