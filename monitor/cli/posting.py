@@ -27,7 +27,7 @@ class Poster:
         self._places: list[tuple[Callable[[int], str], int]] = []
         self._size = 0
         self.counts = Counter[str]()
-        """The events by status. `late predictions` and `late outcomes` are counted besides."""
+        """The number of events with each status. Late events also count under `late predictions` or `late outcomes`."""
 
     @property
     def is_full(self) -> bool:
