@@ -31,7 +31,9 @@ def main_metric_candidates(settings: ModelSettings) -> list[str]:
     There are several because, for example, a classifier that sends no scores has no AUC. For a model without a task,
     the candidates are its business values.
     """
-    return _preferred_metrics(settings) or list(settings.values)
+    if settings.main_metric:
+        return [settings.main_metric]
+    return settings.ml_task.leading_metrics or list(settings.values)
 
 
 def featured_metrics(settings: ModelSettings) -> list[str]:
@@ -40,12 +42,8 @@ def featured_metrics(settings: ModelSettings) -> list[str]:
     Fairness ratios are left out, since all traffic has none.
     """
     limited = [limit.metric for limit in settings.alerts]
-    featured = dict.fromkeys([*_preferred_metrics(settings)[:1], *settings.watched, *limited])
+    featured = dict.fromkeys([*main_metric_candidates(settings)[:1], *settings.watched, *limited])
     return [name for name in featured if name not in settings.ml_task.ratio_metrics]
-
-
-def _preferred_metrics(settings: ModelSettings) -> list[str]:
-    return [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
 
 
 class Comparisons:

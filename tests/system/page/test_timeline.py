@@ -2,6 +2,7 @@
 
 import pytest
 
+from monitor import evaluate
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.export.page.contents import replay_contents
@@ -82,3 +83,10 @@ def test_a_step_with_a_handful_of_labels_is_kept_off_the_line(served):
     assert [value is None for value in line["y"]] == [False] * 4 + [True]
     assert (rings["type"], rings["x"]) == ("ring", line["x"][-1:])
     assert figure["y"]["range"][0] < rings["y"][0] < 0.5
+
+
+def test_a_model_without_a_task_draws_its_main_value_although_no_metric_is_watched():
+    table = {"ts": [START + minute * MINUTE for minute in range(200)], "sale": [minute % 7 for minute in range(200)]}
+    page = evaluate(table, values={"sale": {}}, checks={"metrics": []}, bucket="1h", windows=["1d"]).html
+    assert "sale over time" in page
+    assert "Not drawn" not in page
