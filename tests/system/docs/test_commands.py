@@ -20,6 +20,8 @@ from tests.system.docs.pages import found_in_pages
 BLOCKS = [block for page, block in found_in_pages(r"```sh\n(.*?)```") if page.name != "examples.md"]
 LINES = [line for block in BLOCKS for line in block.replace("\\\n", "").splitlines()]
 OURS = [line for line in dict.fromkeys(LINES) if line.startswith(("model-monitor ", "curl "))]
+IN_STEPS = [line.strip() for line in dict.fromkeys(LINES) if re.match(" +model-monitor ", line)]
+"""The commands of numbered steps. They depend on the steps before them, so they are only parsed."""
 NEEDING_MORE = re.compile(
     r"model-monitor (run|demo|move|backup|grafana|silence remove|check .*--topics|.*(s3://|--follow)|init)"
 )
@@ -27,7 +29,7 @@ SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~{\[]")
 SIZE = 400
 
 
-@pytest.mark.parametrize("line", [line for line in OURS if not line.startswith("curl")])
+@pytest.mark.parametrize("line", [line for line in OURS + IN_STEPS if not line.startswith("curl")])
 def test_each_has_a_command_and_options_that_exist(line):
     name, *words = shlex.split(re.sub(r"\$\(.*?\)| > .*", "", line), comments=True)
     found = get_command(create_app())
