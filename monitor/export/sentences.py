@@ -10,8 +10,8 @@ from monitor.core.times import SECOND, about
 from monitor.export.format import duration_in_words, listed, number, percent, plural
 from monitor.report.schema import BaselineReport, ModelReport, Report, Summary
 
-BASELINE_USES = {"inputs": "drift", "outcomes": "metric drops"}
-"""What each of a model's two baselines is used to detect."""
+BASELINE_USES = {"inputs": "drift", "outcomes": "metrics"}
+"""What each of a model's two baselines is used for."""
 
 
 def bias_sentence(model: ModelReport, summary: Summary, period: str = "") -> str | None:
@@ -62,7 +62,7 @@ def time_left_sentence(model: ModelReport, baseline: str) -> str | None:
     """Says how long it is until the checks that use the baseline "inputs" or "outcomes" start, or None if they have."""
     if (seconds := model["baseline"][baseline].get("seconds_left")) is None:
         return None
-    subject = f"Alerts on {BASELINE_USES[baseline]}"
+    subject = "Alerts on drift" if baseline == "inputs" else "Alerts on metric drops"
     if not seconds:
         return f"{subject} can start at the next check."
     left = duration_in_words(seconds, "more ")

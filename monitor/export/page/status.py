@@ -89,7 +89,7 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
     if alerting and ended:
         sentences.append(f"{ended:,} more fired and ended.")
     if unjudged:
-        sentences.append(f"Not fully judged: {listed(unjudged)}.")
+        sentences.append(f"Not fully checked: {listed(unjudged)}.")
     if healthy := sum(model.level == "ok" for model in models):
         sentences.append(f"{plural(healthy, 'model')} {'is' if healthy == 1 else 'are'} checked, with no alert.")
     detail = " ".join(sentences)
@@ -110,9 +110,9 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
     if not any(model["versions"] for model in contents.report["models"].values()):
         if shortages(contents):
             return Headline("warning", "No predictions yet, and events are being rejected", "")
-        return Headline(worst, "No predictions yet", "Nothing can be judged until some arrive.")
+        return Headline(worst, "No predictions yet", "Nothing can be checked until some arrive.")
     quiet = "No alert fired" if contents.is_replay else "No alert is firing"
-    return Headline(worst, f"{quiet}, but not everything can be judged" if unjudged else quiet, detail)
+    return Headline(worst, f"{quiet}, but not everything can be checked" if unjudged else quiet, detail)
 
 
 def unknown_in_address(contents: PageContents, shown: VersionPanel) -> str | None:
@@ -212,7 +212,7 @@ def _why_no_alert_could_fire(contents: PageContents, name: str) -> tuple[str, st
         return "Learning", f"{activity}. {time_left or ''}".strip()
     versions = {name: model["versions"][name] for name in serving_versions(model)}
     if "outcomes" in model["baseline"] and any(version["held"] for version in versions.values()):
-        return "Held", "The mature windows lack labels, so no metric alert starts or ends."
+        return "On hold", "The mature windows lack labels, so no metric alert starts or ends."
     is_checked = _could_show_drop if watches_drops else _could_show_drift
     unchecked = [name for name, version in versions.items() if not is_checked(version)]
     if not unchecked:
@@ -222,7 +222,7 @@ def _why_no_alert_could_fire(contents: PageContents, name: str) -> tuple[str, st
     reason = f"Version {listed(unchecked)} has {lack}." if is_partial else f"The model has {lack}."
     if watches_drops and (wait := version_wait_sentence(model, unchecked[0])):
         reason = wait if len(unchecked) == 1 else f"{reason} {wait}"
-    return "Partly judged" if is_partial else "Not judged", reason
+    return "Partly checked" if is_partial else "Not checked", reason
 
 
 def _watches_drops(settings: ModelSettings) -> bool:

@@ -64,7 +64,7 @@ class Missed:
     noticed: int = MIN_TIME  # when the latest of these was found
     deleted: int = 0  # records that Kafka had deleted
     too_old: int = 0  # records from before `max_catch_up`
-    remade: list[str] = field(default_factory=list)  # topics that had been deleted and made again
+    remade: list[str] = field(default_factory=list)  # topics that had been deleted and recreated
     in_cluster: int = 0  # records that a cluster had read while the model was away
     added_to_cluster: tuple[int, int] = (MIN_TIME, MIN_TIME)  # when, and until when that is worth a note
 

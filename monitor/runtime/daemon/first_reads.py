@@ -50,7 +50,7 @@ class ReadRanges:
 
 
 def topic_key(topic: str, checkpoint: SourceCheckpoint) -> str:
-    """Names a topic together with its id, since a topic that is made again has other records at the same offsets."""
+    """Names a topic together with its id, since a topic that is recreated has other records at the same offsets."""
     return f"{topic} {checkpoint.topic_ids.get(topic, '')}"
 
 

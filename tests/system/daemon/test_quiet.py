@@ -138,6 +138,6 @@ def test_a_paused_label_feed_and_a_broker_outage_then_a_real_drop_and_a_reset(ow
     assert daemon.series("baseline", metric="auc", window="4s") == [pytest.approx(0.95, abs=0.02)]
     assert command("baseline", "reset", "m", "--url", daemon.url).returncode == 2
     done = command("baseline", "reset", "m", "--url", daemon.url, "--token", "secret")
-    assert "The baseline for metric drops runs from" in done.stdout
+    assert "The baseline for metrics runs from" in done.stdout
     wait_for(lambda: not daemon.series("alert_active", alert="MetricDrop"), "the alert to end")
     assert "accepted" in {alert["ending"] for alert in daemon.report()["alerts"]}

@@ -94,7 +94,7 @@ def test_models_with_no_task_no_labels_and_no_data_by_keyboard(visit, tmp_path):
             driver.feed([row | {"model": name} for row in rows for name in ("plain", "waiting")])
             driver.advance(driver.now + 5 * MINUTE)
         page = visit(save_page(driver))
-    expect(page.locator("h1")).to_have_text("No alert is firing, but not everything can be judged")
+    expect(page.locator("h1")).to_have_text("No alert is firing, but not everything can be checked")
     expect(page.locator(".models .pill")).to_have_text(["No labels", "No data", "No alert"])
     expect(section(page, "evaluation")).to_contain_text("No prediction has a label yet.")
     for _ in range(8):
@@ -112,7 +112,7 @@ def test_a_replay_without_times_gives_no_all_clear(visit, tmp_path):
     arguments = export(tmp_path, events(np.random.default_rng(0), 500), TASKS["binary"] | SETTINGS)
     command(*arguments, "--html", tmp_path / "page.html")
     page = visit((tmp_path / "page.html").as_uri())
-    expect(page.locator("h1")).to_have_text("No alert fired, but not everything can be judged")
+    expect(page.locator("h1")).to_have_text("No alert fired, but not everything can be checked")
     expect(section(page, "history")).to_contain_text("no timestamps, so there is no history")
     assert draw_all(page) == 3
 

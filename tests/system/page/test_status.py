@@ -44,9 +44,9 @@ def test_a_model_is_called_healthy_only_while_it_could_raise_an_alert(served):
 
     served.feed([{"id": "canary", "version": "new", "score": 0.9, "label": 1}])
     served.serve(5 * MINUTE)
-    assert label_and_level(contents_of(served)) == ("Partly judged", "unjudged")
+    assert label_and_level(contents_of(served)) == ("Partly checked", "unjudged")
     served.serve(40 * MINUTE, size=2)
-    assert label_and_level(contents_of(served)) == ("Not judged", "unjudged")
+    assert label_and_level(contents_of(served)) == ("Not checked", "unjudged")
 
 
 def test_a_metric_that_needs_no_label_is_no_sign_of_labels(served):
