@@ -142,10 +142,12 @@ def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dic
 
 
 def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_RowsByVersions, list[Reject]]:
-    # The fold is decoded as one more segment.
-    model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
     # The model's envelope format, `where` and `possible_where` are for live messages, and do not apply to this file.
-    source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES, each=False)
+    # Nor do the paths into a serving platform's log.
+    plain = Source(fields={} if model.predictions.is_from_platform else model.predictions.fields, each=False)
+    # The fold is decoded as one more segment.
+    model = model.model_copy(update={"predictions": plain, "segments": model.segments | {FOLD: Segment()}})
+    source = Source(fields=plain.fields | _FIELD_OVERRIDES, each=False)
     # Each row has its own outcome, so it needs no unit even if live outcomes are joined by unit.
     labels = model.labels.model_copy(update={"possible_where": {}, "join_on": "id", "applies_to": "all"})
     decoder = Decoder({name: model.model_copy(update={"predictions": source, "labels": labels})})

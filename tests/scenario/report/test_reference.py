@@ -8,8 +8,10 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as sk
 
+from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import HOUR, MINUTE
+from monitor.ingest.files.reference import read_references
 from tests.driver import START, Driver, alike, values, version_of
 from tests.running import command
 from tests.scenario.report.samples import AT_ONCE, CLASSES, DRAW, TASKS, binary, regression, report_of, rows, serve
@@ -305,3 +307,24 @@ def test_the_ranking_uses_the_main_metric_in_its_own_direction(settings, metric,
     found = ranked(settings, a=worse, b=better)
     assert (found["metric"], [of["version"] for of in found["versions"]]) == (metric, ["b", "a"])
     assert ranked(settings, b=better) is None
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"format": "cloudevents"},
+        {"format": "debezium"},
+        {"format": "kserve", "columns": ["amount"], "fields": {"score": "output[1]"}},
+        {"format": "sagemaker"},
+        {"each": "rows"},
+    ],
+)
+def test_the_file_is_plain_rows_whatever_the_format_of_the_live_messages(write, source):
+    held = write(rows(HELD, version="v2"))
+    plain, wrapped = (
+        read_references({"m": ModelSettings.model_validate(BINARY | {"reference": held} | more)})["m"]
+        for more in ({}, {"predictions": source})
+    )
+    assert [*wrapped] == ["v2"]
+    assert sum(len(events.predictions) for events in wrapped["v2"].events) == 300
+    assert [each.predictions for each in wrapped["v2"].events] == [each.predictions for each in plain["v2"].events]
