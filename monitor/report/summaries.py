@@ -35,6 +35,7 @@ Prometheus then gets no confusion matrix at all, even for all traffic.
 MAX_WINDOW_MATRIX_CLASSES = 100
 """With more classes, only a version's total has a confusion matrix."""
 MAX_CONFUSED_PAIRS = 20
+ONLY_POSITIVES = "only positives are labelled until the predictions are mature"
 
 COUNTS = ("tp", "fp", "fn", "tn")
 RATES = ("accuracy", "precision", "recall", "specificity", "false_positive_rate", "f1")
@@ -70,6 +71,7 @@ class Summaries:
             name: _bounded_figures(stats.estimate(metric), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
+        undefine_without_negatives(view, stats, self._figures)
         self._count_left_out()
         self._is_adjusted = self._has_gap = np.zeros(len(stats), bool)
         if stats.caveats:
@@ -151,6 +153,21 @@ class Summaries:
             for name, actual, served, *class_figures in zip(*columns, strict=True)
             if actual or served
         }
+
+
+def undefine_without_negatives(view: ModelView, stats: GroupedStats, columns: dict[str, list[Figure]]) -> None:
+    """Removes the figures that need negatives from each group whose negatives are all still to come.
+
+    Under `absent: negative`, a young prediction has a positive label or none, so any model would have a precision of 1.
+    """
+    if view.settings.labels.absent != "negative" or view.settings.task != "binary" or not stats.confusion:
+        return
+    is_waiting = (stats.confusion.actual[:, 0] == 0) & (stats.labelled > 0) & (stats.labelled < stats.labellable)
+    own = {metric.name for metric in view.task.defined_metrics} - view.settings.metrics.keys()
+    for name in own & columns.keys():
+        if view.metrics[name].needs_labels and view.metrics[name].needs.negatives:
+            for group in np.flatnonzero(is_waiting).tolist():
+                columns[name][group] = {**UNDEFINED_FIGURE, "reason": ONLY_POSITIVES}
 
 
 def _bounded_figures(estimate: Estimate, error_bound: Floats | None) -> list[Figure]:

@@ -157,7 +157,7 @@ _METRICS = (
            from_confusion(confusion.precision), binomial=True, estimable=True, needs=Needs(served=1),
            linearization=mean(lambda cases: np.where(cases.served == 1, cases.label, np.nan))),
     Metric("recall", "higher", "share", classifier.RECALL_HELP,
-           from_confusion(confusion.recall), binomial=True, estimable=True,
+           from_confusion(confusion.recall), binomial=True, estimable=True, needs=Needs(negatives=False),
            linearization=mean(lambda cases: indicator(cases.served == 1, cases.label == 1))),
     Metric("specificity", "higher", "share", "Share of negatives that were predicted negative",
            from_confusion(confusion.specificity), binomial=True, estimable=True,

@@ -56,6 +56,7 @@ class Needs(NamedTuple):
     blocked: bool = True  # False if it is about the cases that were let through
     unweighted: bool = False  # True if its cells cannot be weighted by score
     top: float | None = None  # it reads only this share of the predictions, those with the highest scores
+    negatives: bool = True  # False if the positive labels alone give its value
 
 
 @dataclass(frozen=True)

@@ -294,3 +294,24 @@ def test_a_reference_file_needs_no_column_for_possible_where(tmp_path):
         driver.feed([{"id": 1, "score": 0.3}])
         assert driver.version()["offline"]["metrics"]["recall"]["value"] == 1 / 3
         assert any("no prediction passes" in note for note in driver.report()["notes"])
+
+
+def test_metrics_that_need_negatives_are_undefined_while_only_positives_have_labels():
+    random = np.random.default_rng(0)
+    rows, score = np.arange(2000), random.random(2000)
+    is_fraud, is_new = random.random(2000) < score / 2, rows >= 1800
+    times = START + rows * MINUTE
+    report = evaluate(
+        {"id": rows, "ts": times, "score": score, "version": np.where(is_new, "new", "old")},
+        {"id": rows[is_fraud], "ts": times[is_fraud], "label": np.ones(is_fraud.sum(), int)},
+        task="binary",
+        labels={"wait": "6h", "absent": "negative"},
+    )
+    versions = report["models"]["model"]["versions"]
+    young = versions["new"]["total"]
+    assert {name for name, value in values(young).items() if value is not None} == {"recall", "selection_rate"}
+    assert values(young)["recall"] == pytest.approx(metrics.recall_score(is_fraud[is_new], score[is_new] >= 0.5))
+    assert "only positives" in young["metrics"]["precision"]["reason"]
+    mature = slice(versions["old"]["mature"]["predictions"])
+    expected = metrics.precision_score(is_fraud[mature], score[mature] >= 0.5)
+    assert values(versions["old"]["mature"])["precision"] == pytest.approx(expected)
