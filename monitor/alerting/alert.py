@@ -41,9 +41,10 @@ class Values(Struct, frozen=True):
     window_end: int  # of the finding that brought `latest`
 
     @property
-    def by_name(self) -> dict[str, float]:
-        """The values under their names in the report and in payloads."""
-        return {"usual": self.latest.usual, "fired": self.first.now, "now": self.latest.now, "worst": self.worst}
+    def by_name(self) -> dict[str, float | None]:
+        """The values under their names in the report and in payloads. `fired` is None if the quantity changed."""
+        fired = self.first.now if self.first.quantity == self.latest.quantity else None
+        return {"usual": self.latest.usual, "fired": fired, "now": self.latest.now, "worst": self.worst}
 
 
 class Slice(Struct, frozen=True):
@@ -179,11 +180,15 @@ def _updated(values: Values | None, change: Change | None, window_end: int) -> V
     """Return the values after a change. An undefined change is ignored, since JSON cannot store it."""
     if change is None or not isfinite(change.usual + change.now + change.size):
         return values
-    change = Change(int(change.onset), float(change.usual), float(change.now), float(change.size))
+    change = Change(int(change.onset), float(change.usual), float(change.now), float(change.size), change.quantity)
     if values is None:
         return Values(change, change, change.now, change.size, window_end)
-    worse = max if values.first.now > values.first.usual else min
-    return replace(values, latest=change, worst=worse(values.worst, change.now), window_end=window_end)
+    # A drift can show best in another range of values at each check, and the shares of two ranges cannot be compared.
+    earlier = [values.worst] if change.quantity == values.latest.quantity else []
+    earlier += [values.first.now] if change.quantity == values.first.quantity else []
+    direction = values.first if change.quantity == values.first.quantity else change
+    worse = max if direction.now > direction.usual else min
+    return replace(values, latest=change, worst=worse([*earlier, change.now]), window_end=window_end)
 
 
 def _alert_id(model: str, key: AlertKey, started: int, window_end: int) -> str:

@@ -19,7 +19,7 @@ MAX_LEAD_LENGTH = 600
 MAX_LINE_LENGTH = 165
 MAX_SLICE_VALUE_LENGTH = 60
 GROWN = 1.3
-"""A slice's usual share of the cases is given if the share has grown by this factor."""
+"""A slice's usual share of the predictions is given if the share has grown by this factor."""
 MAX_TEXT_LENGTH = 1750
 """Other alerts are listed only up to this length. A message and its title then fit the 2,000 characters that the
 strictest chat services allow."""
@@ -64,12 +64,13 @@ def summary(alert: Alert) -> str:
     return f"{ending(alert)} The alert was: {alert.summary}" if alert.ending else alert.summary
 
 
-def values_sentence(onset: str, values: Mapping[str, float], has_ended: bool) -> str:
+def values_sentence(onset: str, values: Mapping[str, float | None], has_ended: bool) -> str:
     """Return a sentence such as "Began at ...: usual 0.89, when fired 0.79, now 0.505, worst 0.505.".
 
     An alert that has ended has no value now.
     """
-    shown = [f"{VALUE_NAMES[name]} {value:.4g}" for name, value in values.items() if not (has_ended and name == "now")]
+    known = ((name, value) for name, value in values.items() if value is not None)
+    shown = [f"{VALUE_NAMES[name]} {value:.4g}" for name, value in known if not (has_ended and name == "now")]
     return f"Began at {onset}: {', '.join(shown)}."
 
 
@@ -82,7 +83,7 @@ def slice_sentence(alert: Alert, found: Slice) -> str:
         return f"{sentence}."
     has_grown = found.traffic > GROWN * found.usual_traffic
     usual = f" (usually {_percent(found.usual_traffic)})" if has_grown else ""
-    return f"{sentence}, in {_percent(found.traffic)} of the cases{usual}."
+    return f"{sentence}, in {_percent(found.traffic)} of the predictions{usual}."
 
 
 def title(notification: Notification) -> str:

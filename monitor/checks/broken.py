@@ -197,10 +197,18 @@ class _FeatureWindow:
         ceiling = min(self._remember(phrase, highest) * ceil(self._length, self._history.unit) / self._length, 1)
         commonest = int((self.now * chosen).argmax())
         is_one_value = self.now[commonest] >= STUCK_SHARE * share * cases
-        if detail is None:
-            detail = "" if self._bins[commonest] < FIRST_BIN else f"Most often it is {self._name(commonest)}."
-        symptom = self._symptom(phrase, chosen, detail)
+        symptom = self._symptom(phrase, chosen, detail or "")
+        if detail is None and self._bins[commonest] >= FIRST_BIN:
+            values = self._name(commonest) if 2 * self.now[commonest] > share * cases else self._tail(chosen, commonest)
+            symptom = replace(symptom, suspect=values, detail=f"Most often it is {values}.")
         yield _Fault(symptom, share, cases, ceiling, margin, may_persist=not is_one_value)
+
+    def _tail(self, is_far: Bools, column: int) -> str:
+        """Names all far values on one side of the usual range, that of `column`, as in "1000 or more"."""
+        low, _, high = self.feature.extents(np.maximum(self._bins, FIRST_BIN))
+        is_above = low > low[2 + self.usual[2:].argmax()]
+        seen = is_far & (self.now > 0) & (is_above == is_above[column])
+        return f"{low[seen].min():.6g} or more" if is_above[column] else f"under {high[seen].max():.6g}"
 
     def _unseen(self) -> Iterator[_Fault]:
         share, cases = map(float, unseen_share(self.now[1:], self.usual[1:]))

@@ -113,4 +113,4 @@ def date_change(past: Past, reading: Reading, symptom: Symptom, onset: int | Non
     at = int(edges.searchsorted(onset))
     if onset > start and reading.end <= history.end and at < len(edges) and cases[at]:
         start, now, in_window = int(edges[at]), float(affected[at] / cases[at]), float(cases[at])
-    return Change(onset, symptom.usual, now, abs(now - symptom.usual)), start, in_window
+    return Change(onset, symptom.usual, now, abs(now - symptom.usual), symptom.phrase), start, in_window

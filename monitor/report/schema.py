@@ -327,7 +327,7 @@ class AlertValues(TypedDict):
     """The values of an alert's metric, or of a share such as a missing rate."""
 
     usual: float
-    fired: float
+    fired: float | None  # None if the alert fired on the share of other values than it now describes
     now: float  # of an alert that has ended, the last value while it fired
     worst: float
 

@@ -111,7 +111,7 @@ def _alert_texts(alert: Alert, links: Links) -> dict[str, str]:
         texts["suspects"] = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
     if alert.values:
         texts["onset"] = iso(alert.values.latest.onset)
-        texts |= {name: f"{value:.4g}" for name, value in alert.values.by_name.items()}
+        texts |= {name: f"{value:.4g}" for name, value in alert.values.by_name.items() if value is not None}
     return texts
 
 

@@ -167,5 +167,5 @@ def test_the_slice_that_most_metrics_agree_on_is_named():
         return replace(alert("MetricDrop"), id=metric, key=AlertKey("MetricDrop", "v1", metric), slices=slices)
 
     message = notification(drop("precision"), drop("recall", "age"), drop("accuracy", "store"), drop("auc", "store"))
-    figures = "accuracy 0.6, usually 0.9; 100% of the added loss, in 25% of the cases (usually 0.4%)."
+    figures = "accuracy 0.6, usually 0.9; 100% of the added loss, in 25% of the predictions (usually 0.4%)."
     assert f"Where store is 7: {figures}" in templates.text(message).splitlines()

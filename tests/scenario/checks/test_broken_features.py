@@ -6,7 +6,7 @@ import pytest
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.engine import commands
 from monitor.join.features import FIRST_BIN, Feature
-from tests.driver import START, Driver
+from tests.driver import START, Driver, printed
 from tests.scenario.checks.serving import Served, lose_x
 
 WEEK = 140 * MINUTE
@@ -46,6 +46,32 @@ def test_a_broken_feature_raises_one_alert_that_ends_with_the_repair(tmp_path, c
             ["recovered"],
             ["warning", "resolved"],
         )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_values_in_another_unit_are_named_by_a_range_that_has_them_all(tmp_path, sign):
+    def in_cents(columns):
+        columns["noise"][::3] = sign * np.geomspace(1000, 100_000, len(columns["noise"][::3]))
+
+    with Served.learned(tmp_path) as model:
+        model.serve(15 * MINUTE, in_cents, size=300)
+        (alert,) = about_features(model)
+        (suspect,) = alert["suspects"]
+        bound = suspect["value"].removesuffix(" or more") if sign > 0 else suspect["value"].removeprefix("under ")
+        assert 100 < sign * float(bound) <= 1000
+        assert alert["summary"].endswith(f"Most often it is {suspect['value']}.")
+
+
+def test_an_alerts_values_are_all_about_the_fault_that_its_summary_names(tmp_path):
+    with Served.learned(tmp_path, checks={"disable": ["MetricDrop", "EstimatedDrop"]}) as model:
+        model.serve(15 * MINUTE, setting("noise", np.nan, 0.9), size=300)
+        assert model.alerts()[0]["values"]["fired"] == pytest.approx(0.9, abs=0.05)
+        model.serve(80 * MINUTE, setting("noise", -999, 0.3), size=300)
+        (alert,) = model.alerts()
+        assert "is far out of its range" in alert["summary"]
+        assert alert["values"]["fired"] is None
+        assert alert["values"]["now"] <= alert["values"]["worst"] < 0.4
+        assert "when fired" not in printed(model.report())
 
 
 def test_a_feature_that_stays_broken_never_becomes_normal_and_new_categories_do(tmp_path):
