@@ -30,6 +30,7 @@ from monitor.onboarding.join_mistakes import MIN_JOIN_SHARE
 from monitor.onboarding.meeting import read_meeting_samples
 from monitor.onboarding.mistakes import find_lookalikes, find_mistakes
 from monitor.report.schema import Report
+from monitor.report.selection import BY_CLASS_NOTE
 from monitor.store.postgres import require_driver
 from monitor.windows.health import offset_notes
 
@@ -79,7 +80,7 @@ def _try_files(settings: Settings, listing: Listing) -> None:
     report = None
     try:
         report = replay_with_progress(_join_only_settings(settings), listing)
-        say("", *_describe_replay(report))
+        say("", *_describe_replay(report, settings))
     finally:
         _show_mistakes(diagnosis, settings, report)
     _require_events(diagnosis)
@@ -156,7 +157,7 @@ def _join_only_settings(settings: Settings) -> Settings:
     return settings.model_copy(update={"models": models})
 
 
-def _describe_replay(report: Report) -> Iterator[str]:
+def _describe_replay(report: Report, settings: Settings) -> Iterator[str]:
     yield "Samples: " + ", ".join(f"{n:,} {status}" for status, n in report["events"].items() if isinstance(n, int))
     for name, model in report["models"].items():
         if halves := model.get("halves"):
@@ -171,4 +172,7 @@ def _describe_replay(report: Report) -> Iterator[str]:
                 yield f"  {field}: {', '.join(listed)}"
         if unjoined := model["waiting_outcomes"] + model["unmatched_outcomes"]:
             yield f"{name}: {unjoined:,} outcomes match no prediction."
-    yield from report["notes"]
+    # The quick replay imputes no negatives, so to it a model with `absent: negative` seems to lack their labels.
+    imputing = (name for name, model in settings.models.items() if model.labels.absent == "negative")
+    untrue = {f"{name}: {BY_CLASS_NOTE}" for name in imputing}
+    yield from (note for note in report["notes"] if note not in untrue)

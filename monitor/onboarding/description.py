@@ -104,7 +104,8 @@ def _series(model: ModelSettings) -> str:
     if model.segments:
         text += f", and {per_value:,} for each segment value, so {maximum:,} at the segments' `max`"
     text += f". `max_series` is {model.max_series:,}"
-    return f"{text}, so some detailed series would be dropped" if maximum > model.max_series else text
+    condition = "" if per_version > model.max_series else "with that many segment values "
+    return f"{text}, so {condition}some detailed series would be dropped" if maximum > model.max_series else text
 
 
 def _rows(model: ModelSettings, is_set: bool) -> str:

@@ -4,12 +4,13 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from itertools import takewhile
 
 import numpy as np
 
 from monitor.config.model import ModelSettings
-from monitor.core.times import about
+from monitor.core.times import DAY, SECOND, about
 from monitor.ingest import parse
 from monitor.onboarding.diagnosis import DecodedSample, count_joined
 from monitor.onboarding.draft import to_yaml
@@ -38,6 +39,8 @@ def find_join_mistakes(
         if is_poor:
             yield _poor_join(key, predictions, outcomes, joined)
         yield from _implausible_delays(model, predictions, outcomes)
+        if key == "unit":
+            yield from _outcomes_before_their_day(predictions, outcomes)
 
 
 def _ids_recur(predictions: DecodedSample) -> bool:
@@ -164,4 +167,20 @@ def _implausible_delays(model: ModelSettings, predictions: DecodedSample, outcom
         yield (
             f"Outcomes come {about(-int(np.median(delays)))} before their predictions. "
             "Check `time.zone`, and whether one side sends seconds and the other milliseconds."
+        )
+
+
+def _outcomes_before_their_day(predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
+    """Finds outcomes with only a date, which mean midnight and so miss their unit's prediction of that day."""
+    dated, zone = outcomes.timed_keys, outcomes.columns.mapping.time.tzinfo
+    if any(datetime.fromtimestamp(time / SECOND, zone).time() != datetime.min.time() for time, _ in dated):
+        return
+    predicted: dict[str, list[int]] = defaultdict(list)
+    for time, key in predictions.timed_keys:
+        predicted[key].append(time)
+    if missed := sum(any(time < each < time + DAY for each in predicted.get(key, ())) for time, key in dated):
+        yield (
+            f"The outcomes have a date but no time of day, so {missed:,} of {len(dated):,} come before their "
+            "unit's prediction of the same day, and do not label it. If they should, give the outcomes their times, "
+            "or give the predictions plain dates too."
         )

@@ -37,11 +37,11 @@ USUAL_WORDS = {
     "score": {"score", "prob", "proba", "probability", "risk", "margin", "outputs", "output"},
     "prediction": {"prediction", "predictions", "predicted", "pred", "forecast", "estimated", "eta"},
     "label": {"label", "actual", "true", "truth", "target"},
-    "version": {"version", "ver"},
+    "version": {"version", "ver", "release"},
     "outcome_ts": {"outcome", "delivered", "arrived", "completed", "finished", "resolved", "closed", "settled"},
 }
 """Words that suggest a role when they are part of a longer name, such as `risk` in `fraud_risk`."""
-OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec"}
+OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec", "year", "month", "date"}
 """With one of these words, a version is not the model's, as in `app_version`."""
 EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "event", "snapshot", "request"}
 """Among several timestamps, one with such a word is preferred as the event's own."""

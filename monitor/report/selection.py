@@ -13,6 +13,11 @@ from monitor.windows.selection import SelectionState
 from monitor.windows.view import ModelView
 
 _HOLD_OUT = "let a small random share of the blocked cases through, such as 2%"
+BY_CLASS_NOTE = (
+    "the labelled share seems to depend on the true class, and is not corrected. Metrics that mix the classes, "
+    "such as precision and accuracy, describe only the labelled predictions. Give the outcomes a `weight`: "
+    "1 over the chance that a case of their class gets a label."
+)
 
 
 def selection_notes(model: ModelReport, view: ModelView, state: SelectionState) -> Iterator[str]:
@@ -23,11 +28,7 @@ def selection_notes(model: ModelReport, view: ModelView, state: SelectionState) 
     if any(summary.get("adjusted") for summary in [*summaries, *windows]):
         yield _adjusted_note(summaries, by_score=state.by_score_until is not None)
     elif state.by_class:
-        yield (
-            "the labelled share seems to depend on the true class, and is not corrected. Metrics that mix the classes, "
-            "such as precision and accuracy, describe only the labelled predictions. Give the outcomes a `weight`: "
-            "1 over the chance that a case of their class gets a label."
-        )
+        yield BY_CLASS_NOTE
     if REASONS[Caveat.BLOCKED] in reasons and state.blocked_from is not None:
         yield (
             f"{_blocked_cases(view, state.blocked_from)} hardly ever turn out positive, while predictions with "

@@ -237,3 +237,26 @@ def chargebacks(*actions, below=1):
 def test_mistakes_about_what_was_blocked(checked, possible_where, observed, words):
     said = mistakes(checked(PAYMENTS, observed, labels={"absent": "negative", "possible_where": possible_where}))
     assert words in said if words else not said, said
+
+
+@pytest.mark.parametrize("absent", ["negative", "unknown"])
+def test_weights_are_advised_only_if_unlabelled_predictions_are_not_negatives(checked, absent):
+    predicted = [{"txn": {"id": at}, "ts": SECONDS + 600 * at, "score": at % 10 / 10} for at in range(3000)]
+    positives = [row for at, row in enumerate(predicted) if at // 10 % 10 < at % 10]
+    observed = [{"txn": row["txn"], "ts": row["ts"] + 60, "label": 1} for row in positives]
+    said = " ".join(checked(predicted, observed, features={}, labels={"wait": "6h", "absent": absent}).split())
+    assert ("Give the outcomes a `weight`" in said) == (absent == "unknown")
+
+
+@pytest.mark.parametrize(("hour", "words"), [(3, "so 10 of 10 come before their unit's prediction"), (0, "")])
+def test_outcomes_with_only_a_date_that_miss_the_prediction_of_their_day_are_named(checked, hour, words):
+    scored = [
+        {"customer": f"c{customer}", "ts": f"2026-03-{day:02}T{hour:02}:00:00Z", "score": customer / 20}
+        for day in range(1, 21)
+        for customer in range(20)
+    ]
+    cancelled = [{"customer": f"c{customer}", "ts": f"2026-03-{customer + 5:02}", "label": 1} for customer in range(10)]
+    fields, labels = {"id": ["customer", "ts"], "unit": "customer"}, BY_UNIT["labels"]
+    said = " ".join(checked(scored, cancelled, features={}, fields=fields, labels=labels).split())
+    assert "400 sample predictions" in said
+    assert words in said if words else "no time of day" not in said

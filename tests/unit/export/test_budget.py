@@ -217,7 +217,7 @@ def test_check_prints_the_expected_number(tmp_path):
     found = re.search(r"up to (\S+), and (\S+) for each segment value, so (\S+) at", printed)
     own, per_value, most = (int(number.replace(",", "")) for number in found.groups())
     assert (per_value, most) == (8 * (16 + 2), own + 302 * per_value)
-    assert "`max_series` is 10,000, so some detailed series would be dropped" in printed
+    assert "`max_series` is 10,000, so with that many segment values some detailed series would be dropped" in printed
 
 
 ALWAYS = [r"Live against held\.jsonl, which has 600 labelled rows", "mean ± sd of 4 folds", r"^1\. v\d", r"^2\. v\d"]
