@@ -79,12 +79,20 @@ def version_wait_sentence(model: ModelReport, version: str) -> str | None:
     return f"Version {version} needs about {duration_in_words(seconds, 'more ')} until its first labels are complete."
 
 
+def are_labels_missing(model: ModelReport) -> bool:
+    """Says whether the mature windows lack so many labels that metric alerts are on hold."""
+    return any(version["held"] for version in model["versions"].values())
+
+
 def maturity_sentence(model: ModelReport) -> str:
     """Says up to when a model's labels are complete, and how long they take. It is empty while that is not known."""
     if not model["mature_until"]:
         return ""
     seconds = model["mature_after_seconds"]
     delay = f" They take up to {about(round(seconds * SECOND))}." if seconds else ""
+    if are_labels_missing(model):
+        lack = "many are missing, so the metrics may be wrong"
+        return f"Labels should be complete up to {model['mature_until']}, but {lack}."
     return f"Labels are complete up to {model['mature_until']}.{delay}"
 
 

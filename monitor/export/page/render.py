@@ -38,7 +38,7 @@ from monitor.export.page.drilldown import MAX_COLUMNS, DrillDown
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
 from monitor.export.page.rejects import latest_rejects, reason_rows, shortage_of, shortages
 from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses, unknown_in_address
-from monitor.export.sentences import baseline_facts, decay_sentence
+from monitor.export.sentences import are_labels_missing, baseline_facts, decay_sentence
 from monitor.export.terminal.experiments import experiment_facts
 from monitor.report.summaries import COUNTS, TABLE_RATES
 
@@ -148,7 +148,7 @@ def _environment() -> Environment:
         *(shipping_advice, shortages, shortage_of, reason_rows, latest_rejects, unknown_in_address),
         *(Address, is_filterable, incident.keeps_rows, incident.filter_link, incident.example_link),
         *(incident.drift_field, incident.evidence_of, incident.incident_title),
-        *(incident.can_accept, incident.silenced_until, decay_sentence),
+        *(incident.can_accept, incident.silenced_until, decay_sentence, are_labels_missing),
     )
     environment.filters |= {function.__name__: function for function in filters}
     environment.globals |= {function.__name__: function for function in functions}

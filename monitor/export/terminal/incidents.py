@@ -161,12 +161,18 @@ def _description(incident: ReportedIncident) -> Iterator[RenderableType]:
     """Yields the leading alert, the worst slice, and the names of the other alerts."""
     lead, *others = incident.alerts
     version = f" of {lead['version']}" if lead["version"] not in (None, "default") else ""
+    first = min(incident.alerts, key=lambda alert: _instant(alert["started"]))
+    if first["name"] != lead["name"] and first["started"] != lead["started"]:
+        start = f"It began with {first['name']} ({first['severity']})."
+        yield literal(f"{start} {lead['name']} followed at {lead['started']}.")
     yield literal(f"{lead['name']}{version}: {lead['summary']}")
     if (located := _best_located(incident)) and located["slices"]:
         yield literal(_slice_sentence(located, located["slices"][0]))
     subjects: dict[str, dict[str, None]] = {}
     for alert in others:
-        subjects.setdefault(alert["name"], {}).update(dict.fromkeys(filter(None, (alert["metric"], alert["feature"]))))
+        segments = [f"in {field}={value}" for field, value in (alert["segment"] or {}).items()]
+        subject = " ".join(filter(None, (alert["metric"], alert["feature"], *segments)))
+        subjects.setdefault(alert["name"], {}).update(dict.fromkeys(filter(None, [subject])))
     if named := [f"{name} ({listed([*each])})" if each else name for name, each in subjects.items()]:
         yield literal(f"{plural(len(others), 'more alert')}: {', '.join(named)}.")
 
@@ -178,7 +184,7 @@ def _alert_lines(alert: AlertReport) -> Iterator[RenderableType]:
         when += ", not recovered"
     yield literal(f"{alert['name']} on {subject}, {when}{' (silenced)' if alert['silenced'] else ''}", "bold")
     details = [alert["summary"]]
-    if values := cast(Mapping[str, float] | None, alert.get("values")):
+    if values := cast(Mapping[str, float | None] | None, alert.get("values")):
         details.append(values_sentence(alert["onset"] or "", values, has_ended=bool(alert["ended"])))
     yield _indented(*map(literal, details))
 
@@ -218,7 +224,7 @@ def _slice_sentence(alert: AlertReport, found: SliceReport) -> str:
     if traffic is None or usual is None:
         return f"{sentence}."
     growth = f" (usually {100 * usual:.3g}%)" if traffic > GROWN * usual else ""
-    return f"{sentence}, in {100 * traffic:.3g}% of the cases{growth}."
+    return f"{sentence}, in {100 * traffic:.3g}% of the predictions{growth}."
 
 
 def _rows_command(incident: ReportedIncident, context: Context) -> Iterator[RenderableType]:

@@ -149,7 +149,8 @@ def watched(version: VersionReport) -> Iterator[RenderableType]:
         for name, metric in by_metric.items()
     ]
     headings = ["expected", longest, "estimated now" if estimated else "", *(f"{name}†" for name in version["watched"])]
-    footnote = f"† The smallest drop that would raise an alert; {UNDEFINED} where there are too few cases for any."
+    footnote = "† The smallest drop that would raise an alert in all traffic. A segment needs a larger drop. "
+    footnote += f"{UNDEFINED} means too few cases for any alert."
     yield Group(table("watched", headings, rows), literal(footnote, "dim"))
 
 

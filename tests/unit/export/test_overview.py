@@ -106,3 +106,22 @@ def test_many_incidents_are_counted_and_the_firing_one_stays_first(report):
     text = shown(report | {"alerts": [*(each | {"severity": "critical"} for each in ended), alert]})
     assert text.startswith("1 incident firing. 30 incidents ended earlier.\nWarning on bad, firing since ")
     assert (text.count("Critical on bad"), "And 23 more incidents" in text) == (7, True)
+
+
+def test_an_incident_dates_its_leading_alert_if_another_alert_began_it(report):
+    (limit,) = report["alerts"]
+    drop = limit | {"name": "MetricDrop", "id": "drop", "severity": "critical", "started": "2030-01-01T00:00:00Z"}
+    in_segment = drop | {"id": "segment", "segment": {"plan": "starter"}}
+    text = " ".join(shown(report | {"alerts": [limit, drop, in_segment]}).split())
+    assert "It began with MetricThreshold (warning). MetricDrop followed at 2030-01-01T00:00:00Z." in text
+    assert "MetricDrop (recall in plan=starter)" in text
+    assert "It began" not in shown(report)
+
+
+def test_labels_are_not_called_complete_while_they_are_missing(report):
+    one, context = narrowed(report, Context(), "good")
+    assert "Labels are complete up to" in shown(one, context)
+    model = one["models"]["good"]
+    on_hold = model | {"versions": {name: version | {"held": True} for name, version in model["versions"].items()}}
+    text = " ".join(shown(one | {"models": {"good": on_hold}}, context).split())
+    assert ("Labels are complete" in text, "but many are missing" in text) == (False, True)
