@@ -60,7 +60,8 @@ class SilenceRoutes:
     async def add(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, _SilenceRequest, '{"for": "2h", "model": "fraud"}')
         added = await self._writer.ask_at_once(partial(_add_silence, body))
-        log.info("Added the silence %s of %s, until %s", added["id"], added["match"] or "every alert", added["ends"])
+        covered = " ".join(f"{label}={value!r}" for label, value in added["match"].items()) or "every alert"
+        log.info("Added the silence %s of %s, until %s", added["id"], covered, added["ends"])
         return added
 
     async def remove(self, identity: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ from monitor.checks.findings import (
     evidence_phrase,
     key_codes,
 )
-from monitor.checks.suspects import advice, find_suspects
+from monitor.checks.suspects import VERSION, advice, find_suspects
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME, floor
@@ -261,8 +261,9 @@ def _evidence(
     then = start if is_against_start else "before its drop"
     scaled = ", allowing for any growth in volume" if series.metric.label_power else ""
     cases = evidence_phrase(view, series.version, reading.cases, reading.start, reading.end)
+    remedy = "a rollback" if suspects and suspects[0].field == VERSION else "retraining the model"
     summary = (
         f"{key.metric}{key.segment_phrase} was {series.usual:.4g} {then}{scaled}, and is {reading.value:.4g}, {cases} "
-        f"Consider retraining the model. {advice(suspects)}"
+        f"Consider {remedy}. {advice(suspects)}"
     )
     return Evidence(summary, suspects, Change(onset, series.usual, reading.value, reading.size))

@@ -60,8 +60,8 @@ class ExperimentSettings(Section):
     """The minimum time that the arms must run side by side before there is a verdict. Only mature traffic counts, and
     the time is measured to within 1%. Use whole weeks."""
     cap: dict[Name, Positive] = Field({})
-    """The maximum absolute value of one case of a metric, such as `{revenue: 500}`. Larger cases are clipped. It works
-    for `values`, `mse`, `mae`, `mape`, `log_loss` and numeric custom metrics."""
+    """Clips each case's value before a metric is averaged. With `{revenue: 500}`, an order of 2,000 counts as 500. It
+    works for `values`, `mse`, `mae`, `mape`, `log_loss` and numeric custom metrics."""
     covariates: Covariates = Field({})
     """For a metric, a numeric field of the prediction that was known before the experiment, as in `{revenue:
     prior_revenue}`. The test removes the variance that the field explains, and so decides sooner."""

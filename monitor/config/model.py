@@ -130,13 +130,14 @@ class ModelSettings(Section):
     labels: Labels = Labels()
     """How long to wait for labels, how to join them, and what a missing label means."""
     bucket: Period | None = None
-    """The time resolution of metrics and history. By default `1m`."""
+    """The time resolution of metrics and history. By default `1m`, unless a window is not a whole number of minutes."""
     check_every: Period | None = None
     """How often the checks run. By default `bucket`."""
     windows: Annotated[tuple[PeriodName, ...], BeforeValidator(as_list), Field(min_length=1, max_length=10)] | None = (
         None
     )
-    """The lengths of the sliding windows, each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
+    """The lengths of the sliding windows, each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`. A long
+    `bucket` gives longer defaults."""
     baseline: Period | None = None
     """The length of the period, at the start of the model's traffic, from which the daemon learns what is normal. By
     default `7d`."""
@@ -149,8 +150,8 @@ class ModelSettings(Section):
     """Whether and how to store joined rows, with their ids and configured fields, for investigating incidents. `off`
     stores none. The default is `on`, unless the daemon listens beyond loopback without a `token`."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
-    """The maximum number of Prometheus series that the model exports. A daemon with over 50 models exports fewer series
-    for windows with few labels, except for models that set this key."""
+    """The maximum number of Prometheus series that the model exports. In a daemon with over 50 models, a window with
+    under 500 labels exports fewer series. Setting this key turns that off for the model."""
     checks: Checks = Checks()
     """The settings of the automatic alerts."""
     alerts: tuple[Limit, ...] = Field((), max_length=MAX_ALERTS)

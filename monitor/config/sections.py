@@ -159,8 +159,8 @@ class Labels(Section):
     """How outcomes are matched to predictions: by `id`, or by `unit` and time. With `unit`, an outcome needs no `id`,
     and applies to its unit's predictions from the preceding `wait`. You must then set `wait`."""
     applies_to: Literal["all", "latest"] = "all"
-    """With `join_on: unit`, which of those predictions an outcome applies to: `all`, or the `latest` of each
-    version."""
+    """With `join_on: unit`, whether an outcome labels `all` of its unit's predictions from the preceding `wait`, or
+    only the `latest` of each version."""
     possible_where: Filter = Field({})
     """A filter for the predictions that can get a label, such as `{action: [allow, holdout]}`. It has the syntax of
     `where`. Other predictions count in traffic and drift, but not as negatives or as missing labels."""

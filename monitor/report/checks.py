@@ -132,10 +132,10 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         feature = view.codebook.features[view.codebook.feature_codes[name]]
         drifts = [version["drift"][name] for version in versions.values()]
         if {drift["missing_rate"] for drift in drifts} - {None} == {1}:
-            yield (
-                f"no recent prediction has the feature {name}. If the events use another name for it, map that name "
-                "in `fields`."
-            )
+            remedy = "If the events use another name for it, map that name in `fields`."
+            if view.settings.predictions.is_from_platform and not view.settings.predictions.columns:
+                remedy += " If the inputs are sent without names, list their names in `predictions.columns`."
+            yield f"no recent prediction has the feature {name}. {remedy}"
         elif any(_is_unreadable(feature, drift) for drift in drifts):
             yield (
                 f"no value of the feature {name} can be read as {feature.kind}, so its drift is unknown. "

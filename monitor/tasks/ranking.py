@@ -77,7 +77,8 @@ _METRICS = (
     _mean_over_lists("recall_at_k", RECALL, "Share of the relevant items that are in the top k"),
     _mean_over_lists("ndcg_at_k", NDCG, "Discounted cumulative gain of the top k, divided by that of the ideal order"),
     _mean_over_lists("map_at_k", MAP, "Mean average precision. A relevant item outside the top k counts as 0"),
-    _mean_over_lists("mrr_at_k", MRR, "Mean of 1 / the rank of the first relevant item, or 0 outside the top k"),
+    _mean_over_lists("mrr_at_k", MRR,
+                     "Mean of 1 / the rank of the first relevant item. A list with none in the top k counts as 0"),
     _mean_over_lists("hit_rate_at_k", HIT_RATE,
                      "Share of lists with a relevant item in the top k. For clicks, this is the click-through rate"),
 )
