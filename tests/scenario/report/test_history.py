@@ -115,7 +115,8 @@ def test_an_absent_label_is_negative_only_in_mature_time(tmp_path):
         driver.feed(rows({"score": [0.9, 0.9], "label": [1, None]}, "young"), at=START + HOUR)
         driver.advance(START + 90 * MINUTE)
         points = ask(driver, start=START, step=30 * MINUTE)["default"]
-        assert [(point["mature"], point["value"]) for point in points] == [(True, 0.5), (False, None), (False, 1)]
+        assert [(point["mature"], point["value"]) for point in points] == [(True, 0.5), *[(False, None)] * 2]
+        assert [point["labelled"] for point in points] == [2, 0, 1]
         assert ask(driver, start=START, step=DAY)["default"][0]["labelled"] == 3
 
 

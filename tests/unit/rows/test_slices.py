@@ -187,7 +187,8 @@ def test_an_absent_outcome_counts_only_in_mature_rows(tmp_path):
         driver.advance(START + 2 * DAY + 12 * HOUR)
         answer = sliced(driver, by=["ts"], step=DAY)
         found = [(values(g["summary"])["precision"], values(g["summary"])["spend"]) for g in answer["groups"]]
-        assert (found, answer["basis"]) == ([(0.25, 2), (0.25, 2), (1, 8)], "provisional")
+        assert (found, answer["basis"]) == ([(0.25, 2), (0.25, 2), (None, 8)], "provisional")
+        assert [group["summary"]["labelled"] for group in answer["groups"]] == [4, 4, 1]
         assert sliced(driver, end=START + 2 * DAY)["basis"] == "mature"
         assert summary(driver, "label=0")["predictions"] == 6
 
