@@ -13,7 +13,7 @@ from monitor.checks.findings import Change
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools, Floats, Ints
 from monitor.core.times import floor
-from monitor.join.features import FIRST_BIN, Feature
+from monitor.join.features import FIRST_BIN, OUTPUT, Feature
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +86,8 @@ def describe_shift(feature: Feature, bins: Ints, observed: Floats, expected: Flo
     change = np.where(np.minimum(p, q) <= 0.5, growth, 0)
     clearest, grown = int(np.abs(change).argmax()), int((change if change.max() > 0 else growth).argmax())
     phrase = f"is {'missing' if names[clearest] == MISSING else names[clearest]}"
+    if feature.name == OUTPUT and feature.kind == "categorical" and names[clearest] != MISSING:
+        phrase = f"is the class {names[clearest]}"
     return Symptom(phrase, bins[choices[clearest]], float(q[clearest]), float(p[clearest]), names[grown], detail)
 
 
