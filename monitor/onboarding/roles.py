@@ -21,7 +21,7 @@ _NAMES = {
     "id": "id prediction_id request_id inference_id event_id transaction_id txn_id uuid",
     "ts": "ts timestamp time event_time created_at predicted_at scored_at datetime date",
     "outcome_ts": "outcome_ts label_ts label_time labelled_at labeled_at",
-    "version": "version model_version",
+    "version": "version model_version model_release release",
     "arm": "arm variant treatment_group ab_group test_group",
     "score": "score probability prob proba y_score y_prob y_proba pred_proba pred_prob p confidence",
     "prediction": "prediction predicted pred y_pred yhat y_hat predicted_label predicted_class forecast estimate",
@@ -37,11 +37,11 @@ USUAL_WORDS = {
     "score": {"score", "prob", "proba", "probability", "risk", "margin", "outputs", "output"},
     "prediction": {"prediction", "predictions", "predicted", "pred", "forecast", "estimated", "eta"},
     "label": {"label", "actual", "true", "truth", "target"},
-    "version": {"version", "ver", "release"},
+    "version": {"version", "ver"},
     "outcome_ts": {"outcome", "delivered", "arrived", "completed", "finished", "resolved", "closed", "settled"},
 }
 """Words that suggest a role when they are part of a longer name, such as `risk` in `fraud_risk`."""
-OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec", "year", "month", "date"}
+OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec"}
 """With one of these words, a version is not the model's, as in `app_version`."""
 EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "event", "snapshot", "request"}
 """Among several timestamps, one with such a word is preferred as the event's own."""

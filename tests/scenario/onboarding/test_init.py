@@ -254,14 +254,18 @@ def test_no_label_is_invented(drafted):
 def test_weekly_scores_named_p_churn_with_cancellations_by_customer_number(drafted, version):
     scores = [
         {"customer_no": 1000 + at, "run_date": iso(START + 7 * week * DAY)[:10], version: f"v{week // 2}"}
-        | {"app_ver": f"a{at % 3}", "release_year": 2020 + at % 2, "p_churn": (at + week) / 100}
+        | {"app_ver": f"a{at % 3}", "release_channel": f"c{at % 2}", "p_churn": (at + week) / 100}
         for week in range(4)
         for at in range(60)
     ]
     cancellations = [{"customer_no": 1000 + at, "cancel_date": iso(START + 23 * DAY)[:10]} for at in range(30, 60)]
     _, settings, report = drafted(scores, cancellations)
     model = only(settings.models)
-    assert (model.task, model.labels.absent, [*model.features]) == ("binary", "negative", ["app_ver", "release_year"])
+    assert (model.task, model.labels.absent, [*model.features]) == (
+        "binary",
+        "negative",
+        ["app_ver", "release_channel"],
+    )
     assert [*only(report["models"])["versions"]] == ["v0", "v1"]
 
 
