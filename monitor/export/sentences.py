@@ -81,7 +81,7 @@ def version_wait_sentence(model: ModelReport, version: str) -> str | None:
 
 def are_labels_missing(model: ModelReport) -> bool:
     """Says whether the mature windows lack so many labels that metric alerts are on hold."""
-    return any(version["held"] for version in model["versions"].values())
+    return any(version["held"] and version["mature"] for version in model["versions"].values())
 
 
 def maturity_sentence(model: ModelReport) -> str:

@@ -125,7 +125,7 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     """Yields a note for each version whose alerts are inhibited, and for each feature whose drift cannot be seen."""
     versions = model["versions"]
     for name, version in versions.items():
-        if version["held"]:
+        if version["held"] and version["mature"]:
             yield f"the metric alerts of version {name} are on hold, since its mature windows lack labels."
     compared = [version for version in versions.values() if version["prediction_drift"]]
     for name in view.settings.features:

@@ -165,7 +165,7 @@ def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
         return level, level.capitalize(), _alert_names(firing) + silenced
     level, label, reason = _assess_quiet(contents, name)
     if (metrics := contents.decayed_metrics(name)) and level != "unjudged":
-        return "info", "Decayed", f"Worse than at the start in {listed(metrics)}. Consider retraining."
+        return "info", "Decayed", f"Worse than at the start in {listed(metrics)}."
     return level, label, reason
 
 

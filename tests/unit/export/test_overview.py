@@ -125,3 +125,5 @@ def test_labels_are_not_called_complete_while_they_are_missing(report):
     on_hold = model | {"versions": {name: version | {"held": True} for name, version in model["versions"].items()}}
     text = " ".join(shown(one | {"models": {"good": on_hold}}, context).split())
     assert ("Labels are complete" in text, "but many are missing" in text) == (False, True)
+    young = on_hold | {"versions": {name: each | {"mature": None} for name, each in on_hold["versions"].items()}}
+    assert "missing" not in shown(one | {"models": {"good": young}}, context)
