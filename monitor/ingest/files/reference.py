@@ -17,13 +17,14 @@ import pyarrow as pa
 from monitor.config.fields import FOLD
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.config.sections import Segment
-from monitor.config.source import Source
+from monitor.config.source import Fields, Source, steps
 from monitor.config.spelling import CROSS, MISSING, canonical_text, crossed_parts
 from monitor.core.errors import UserError
 from monitor.ingest import parse
 from monitor.ingest.batch import Events, HoldOut, Records, References, Reject, fold_names
 from monitor.ingest.columns import Columns
 from monitor.ingest.decoder import Decoder
+from monitor.ingest.envelopes import CARRIED, ENVELOPE
 from monitor.ingest.fields import FieldMapping
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
@@ -143,10 +144,11 @@ def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dic
 
 def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_RowsByVersions, list[Reject]]:
     # The model's envelope format, `where` and `possible_where` are for live messages, and do not apply to this file.
-    # Nor do the paths into a serving platform's log.
-    plain = Source(fields={} if model.predictions.is_from_platform else model.predictions.fields, each=False)
+    plain = Source(fields=_fields_of_file(model), each=False)
     # The fold is decoded as one more segment.
-    model = model.model_copy(update={"predictions": plain, "segments": model.segments | {FOLD: Segment()}})
+    model = model.model_copy(
+        update={"fields": {}, "predictions": plain, "segments": model.segments | {FOLD: Segment()}}
+    )
     source = Source(fields=plain.fields | _FIELD_OVERRIDES, each=False)
     # Each row has its own outcome, so it needs no unit even if live outcomes are joined by unit.
     labels = model.labels.model_copy(update={"possible_where": {}, "join_on": "id", "applies_to": "all"})
@@ -167,6 +169,13 @@ def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> t
                     decoded[named, target].append(events)
                 rejects |= {reject.origin: reject for reject in batch.rejects}
     return decoded, list(rejects.values())
+
+
+def _fields_of_file(model: ModelSettings) -> Fields:
+    """Returns the model's `fields`, without the paths that only a live message has. Such a field has its own name."""
+    live_only = {ENVELOPE, *CARRIED, *(["output"] if model.predictions.is_from_platform else [])}
+    fields = model.fields | model.predictions.fields
+    return {name: paths for name, paths in fields.items() if not live_only & {steps(path)[0] for path in paths or ()}}
 
 
 def _blank_partial_crosses(rows: list[Events], model: ModelSettings) -> list[Events]:
