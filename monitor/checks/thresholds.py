@@ -145,6 +145,8 @@ class _LimitJudge:
         """Marks the watched groups that have a value, enough cases, and the outcomes that the limit's basis needs."""
         watched = np.array([*map(self._watches, window.stats.segments.tolist())], bool)
         judgeable: Bools = watched & (estimate.n >= self.limit.min_n) & ~np.isnan(estimate.value)
+        if self.view.needs_negatives(self.metric):
+            judgeable &= ~self.view.awaits_negatives(window.stats)
         if window.basis != self.limit.basis and self.metric.needs_labels:
             judgeable &= _has_every_outcome(self.view, self.limit, window.stats, estimate)
         return judgeable

@@ -112,7 +112,7 @@ class Comparisons:
 
     @cached_property
     def _live_estimates(self) -> dict[str, Estimate]:
-        return self._live.stats.estimates(self._metrics)
+        return {name: self._view.estimate(self._live.stats, metric) for name, metric in self._metrics.items()}
 
     @cached_property
     def _window_estimates(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:

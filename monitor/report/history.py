@@ -25,7 +25,6 @@ from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, ceil, floor, format_
 from monitor.engine.engine import Engine
 from monitor.report.schema import Figure, Point
 from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_ints
-from monitor.report.summaries import undefine_without_negatives
 from monitor.tasks.metric import GroupedStats
 from monitor.windows.view import ModelView
 
@@ -103,8 +102,7 @@ class HistoryCursor:
             if code is None:
                 continue
             stats = _stats_by_step(view, cells, code)
-            columns = {name: figures(stats.estimate(view.metrics[name])) for name in timeline.metrics}
-            undefine_without_negatives(view, stats, columns)
+            columns = {name: figures(view.estimate(stats, view.metrics[name])) for name in timeline.metrics}
             predictions, labelled = json_ints(stats.predictions), json_ints(stats.labelled)
             for (version, step_number), group in stats.groups.items():
                 track = timeline.tracks.setdefault((view.codebook.versions[version].text, segment), {})

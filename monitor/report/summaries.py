@@ -13,7 +13,7 @@ import numpy as np
 from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import ModelSettings
 from monitor.config.outputs import MAX_CLASSES
-from monitor.core.arrays import Floats
+from monitor.core.arrays import Bools, Floats
 from monitor.report.schema import Bin, CalibrationBin, ClassFigures, Details, Figure, Mistake, Summary, ThresholdRow
 from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_counts, json_floats, json_ints, verdict
 from monitor.stats import curves
@@ -71,12 +71,14 @@ class Summaries:
             name: _bounded_figures(stats.estimate(metric), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
-        undefine_without_negatives(view, stats, self._figures)
         self._count_left_out()
         self._is_adjusted = self._has_gap = np.zeros(len(stats), bool)
         if stats.caveats:
             self._is_adjusted, self._has_gap = stats.caveats.is_adjusted, stats.caveats.against(Needs()) > 0
             self._give_reasons(stats.caveats)
+        if (is_waiting := view.awaits_negatives(stats)).any():
+            self._has_gap = self._has_gap | is_waiting
+            self._undefine_until_mature(is_waiting)
         self._compared = {segment for segment, _ in view.task.reference_groups}
         self._has_class_metrics = bool(view.settings.ml_task.class_metrics)
         self._counts = np.array([stats.predictions, stats.labelled], np.int64).T.tolist()
@@ -129,6 +131,12 @@ class Summaries:
                 if caveat and metric.needs_labels:
                     self._figures[metric.name][group] = {**UNDEFINED_FIGURE, "reason": REASONS[caveat]}
 
+    def _undefine_until_mature(self, is_waiting: Bools) -> None:
+        """Removes the figures that need negatives from the groups that have none yet, and says why."""
+        for metric in filter(self._view.needs_negatives, self._view.task.defined_metrics):
+            for group in np.flatnonzero(is_waiting).tolist():
+                self._figures[metric.name][group] = {**UNDEFINED_FIGURE, "reason": ONLY_POSITIVES}
+
     @cached_property
     def _detailed(self) -> GroupedStats:
         """The aggregates behind the intervals of classes and of calibration, which have no proxy of their own."""
@@ -153,21 +161,6 @@ class Summaries:
             for name, actual, served, *class_figures in zip(*columns, strict=True)
             if actual or served
         }
-
-
-def undefine_without_negatives(view: ModelView, stats: GroupedStats, columns: dict[str, list[Figure]]) -> None:
-    """Removes the figures that need negatives from each group whose negatives are all still to come.
-
-    Under `absent: negative`, a young prediction has a positive label or none, so any model would have a precision of 1.
-    """
-    if view.settings.labels.absent != "negative" or view.settings.task != "binary" or not stats.confusion:
-        return
-    is_waiting = (stats.confusion.actual[:, 0] == 0) & (stats.labelled > 0) & (stats.labelled < stats.labellable)
-    own = {metric.name for metric in view.task.defined_metrics} - view.settings.metrics.keys()
-    for name in own & columns.keys():
-        if view.metrics[name].needs_labels and view.metrics[name].needs.negatives:
-            for group in np.flatnonzero(is_waiting).tolist():
-                columns[name][group] = {**UNDEFINED_FIGURE, "reason": ONLY_POSITIVES}
 
 
 def _bounded_figures(estimate: Estimate, error_bound: Floats | None) -> list[Figure]:

@@ -10,12 +10,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import get_args
 
+import numpy as np
+
 from monitor.aggregates.cells import Cells
 from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings, for_version
 from monitor.config.sections import Timing
+from monitor.core.arrays import Bools
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
 from monitor.join.codebook import Codebook
+from monitor.stats.intervals import Estimate
 from monitor.tasks.base import Task
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.buckets import Buckets
@@ -103,6 +107,29 @@ class ModelView:
     def stats_by_group(self, cells: Cells) -> GroupedStats:
         """Adjusts the stored cells of a whole window, and prepares them for computing metrics."""
         return self.task.adjusted_stats(cells)
+
+    def awaits_negatives(self, stats: GroupedStats) -> Bools:
+        """Marks the groups whose negative labels are all still to come.
+
+        Under `absent: negative`, a young prediction has a positive label or none, so any precision would be 1.
+        """
+        if self.settings.labels.absent != "negative" or self.settings.task != "binary" or not stats.confusion:
+            return np.zeros(len(stats), bool)
+        has_only_positives = (stats.confusion.actual[:, 0] == 0) & (stats.labelled > 0)
+        is_waiting: Bools = has_only_positives & (stats.labelled < stats.labellable)
+        return is_waiting
+
+    def needs_negatives(self, metric: Metric) -> bool:
+        """Says whether a metric is meaningless without negative labels. Only the task's own metrics are known to be."""
+        is_users = metric.name in self.settings.metrics or metric.name in self.settings.values
+        return metric.needs_labels and metric.needs.negatives and not is_users
+
+    def estimate(self, stats: GroupedStats, metric: Metric) -> Estimate:
+        """Estimates a metric on data that may be provisional. It is undefined while it lacks its negatives."""
+        estimate = stats.estimate(metric)
+        if self.needs_negatives(metric) and (is_waiting := self.awaits_negatives(stats)).any():
+            return estimate.undefined_where(is_waiting)
+        return estimate
 
     def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
         """Says whether a segment has had no predictions lately, while its version still has some.

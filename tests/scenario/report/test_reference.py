@@ -157,7 +157,11 @@ def test_only_mature_traffic_is_judged(tmp_path, write, labels):
         driver.feed(sent(LIVE))
         driver.feed(sent(binary(400, skill=0), "young") + sent(OTHER, "new", version="new"), at=START + 50 * MINUTE)
         early = driver.version()["offline"]
-        assert early["basis"] == driver.model()["version_ranking"]["basis"] == "provisional"
+        ranking = driver.model()["version_ranking"]
+        if "absent" in labels:
+            assert (early["basis"], ranking, part(early, "live")["precision"]) == ("provisional", None, None)
+        else:
+            assert early["basis"] == ranking["basis"] == "provisional"
         assert not {"better", "worse"} & {gap["verdict"] for gap in early["gap"].values()}
 
         driver.advance(START + HOUR + 10 * MINUTE)
@@ -313,6 +317,7 @@ def test_the_ranking_uses_the_main_metric_in_its_own_direction(settings, metric,
     "source",
     [
         {"format": "cloudevents"},
+        {"format": "cloudevents", "fields": {"version": "$envelope.subject"}},
         {"format": "debezium"},
         {"format": "kserve", "columns": ["amount"], "fields": {"score": "output[1]"}},
         {"format": "sagemaker"},

@@ -306,12 +306,14 @@ def test_metrics_that_need_negatives_are_undefined_while_only_positives_have_lab
         {"id": rows[is_fraud], "ts": times[is_fraud], "label": np.ones(is_fraud.sum(), int)},
         task="binary",
         labels={"wait": "6h", "absent": "negative"},
+        alerts=[{"metric": "false_omission_rate", "above": 0.5, "basis": "provisional", "window": "6h", "min_n": 5}],
     )
     versions = report["models"]["model"]["versions"]
     young = versions["new"]["total"]
     assert {name for name, value in values(young).items() if value is not None} == {"recall", "selection_rate"}
     assert values(young)["recall"] == pytest.approx(metrics.recall_score(is_fraud[is_new], score[is_new] >= 0.5))
-    assert "only positives" in young["metrics"]["precision"]["reason"]
+    assert ("only positives" in young["metrics"]["precision"]["reason"], "thresholds" in young) == (True, False)
+    assert "MetricThreshold" not in {alert["name"] for alert in report["alerts"]}
     mature = slice(versions["old"]["mature"]["predictions"])
     expected = metrics.precision_score(is_fraud[mature], score[mature] >= 0.5)
     assert values(versions["old"]["mature"])["precision"] == pytest.approx(expected)
