@@ -95,7 +95,7 @@ def undefined_sentences(summaries: Iterable[Summary], metrics: Sequence[str] = (
         for name, figure in summary["metrics"].items():
             if "reason" in figure and (not metrics or name in metrics):
                 by_reason.setdefault(figure["reason"], {})[name] = None
-    return [f"Undefined, since {reason}: {', '.join(names)}." for reason, names in by_reason.items()]
+    return [f"Some figures of {', '.join(names)} are undefined, since {reason}." for reason, names in by_reason.items()]
 
 
 def threshold_label(threshold: float) -> str:

@@ -138,7 +138,9 @@ def guess_prediction_roles(roles: Roles, outcomes: "Roles | None") -> Roles:
         assign_shared_id(roles, outcomes)
     assign_id(roles)
     assign_model(roles)
-    has_two_times = sum(column.is_time for column in roles.fields) > 1
+    # A version such as 2026.08.1 looks like a date.
+    roles.assign_by_name("version", lambda column: column.is_time and len(column.counts) <= FEW_VALUES)
+    has_two_times = sum(column.is_time for column in roles.unassigned) > 1
     roles.assign_by_name("outcome_ts", lambda column: column.is_time, loosely=has_two_times and not outcomes)
     _assign_time(roles)
     _extend_id_with_time(roles, outcomes)

@@ -251,7 +251,7 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     """Yields a note for each serving version with labels, if a drop in some metric could raise no alert."""
     if "MetricDrop" in view.settings.checks.disable or not view.settings.watched:
         return
-    if model["baseline"]["outcomes"]["state"] != "complete":
+    if model["baseline"]["outcomes"]["state"] != "complete" or view.mature_until is None:
         return
     longest, end = [*view.timing.judged_windows][-1], view.end("mature")
     codes = {entry.text: code for code, entry in view.codebook.versions.items() if code not in view.retired}

@@ -87,7 +87,8 @@ def versions_by_relevance(report: Report, name: str) -> list[str]:
     alerting = {alert["version"] for alert in report["alerts"] if alert["model"] == name and not alert["ended"]}
 
     def relevance(version: str) -> list[int]:
-        periods = [*versions[version]["provisional"].values(), versions[version]["total"]]
+        figures = versions[version]
+        periods = [*figures["provisional"].values(), *figures["windows"].values(), figures["total"]]
         return [version in alerting, *(period["predictions"] for period in periods)]
 
     return sorted(versions, key=relevance, reverse=True)

@@ -269,6 +269,15 @@ def test_weekly_scores_named_p_churn_with_cancellations_by_customer_number(draft
     assert [*only(report["models"])["versions"]] == ["v0", "v1"]
 
 
+def test_a_version_that_looks_like_a_date_is_no_timestamp(drafted):
+    rows = [
+        {"id": at, "paid_at": iso(START + at * DAY // 10), "release": f"2026.08.{1 + at // 50}", "score": at / 100}
+        for at in range(100)
+    ]
+    text, _, report = drafted(rows, [{"id": at, "label": at % 2} for at in range(100)])
+    assert [*only(report["models"])["versions"]] == ["2026.08.1", "2026.08.2"], text
+
+
 def test_a_row_of_totals_and_numbers_with_separators(tmp_path, capsys):
     rows = [f'{at},{SCORE[at]},{int(LABEL[at])},"{1000 + 9000 * NOISE[at]:,.2f}",{NOISE[at]:.3f} kg' for at in ROW]
     lines = ["id,score,label,amount,größe", *rows, f"Total,,{LABEL.sum()},,"]

@@ -1,5 +1,7 @@
 """Metrics under selective labels, from JSON events to the report, against scikit-learn on all the rows."""
 
+import re
+
 import numpy as np
 import pytest
 from sklearn import metrics
@@ -136,7 +138,7 @@ def test_scores_that_are_never_reviewed_leave_undefined_only_what_needs_them():
         reason = "no prediction in some range of scores has a label"
         assert mature["metrics"][name] == {"value": None, "low": None, "high": None, "n": 0, "reason": reason}
     assert not {"curve", "thresholds", "trivial"} & mature.keys()
-    assert f"Undefined, since {reason}: accuracy" in printed(report)
+    assert re.search(f"Some figures of accuracy.* are undefined, since {reason}", " ".join(printed(report).split()))
     assert f"no curves, since {reason}" in report.html
 
 
