@@ -2,7 +2,7 @@
 
 Each customer has a risk that changes slowly, and the model sees it through an error that changes as slowly. A customer
 who churns is replaced by a new one. A prediction is positive if its customer churns within 30 days, as 5% do. The
-model's AUC is about 0.68, and its precision about 0.11.
+model's AUC is about 0.66, and its precision about 0.105.
 """
 
 import json
