@@ -145,11 +145,17 @@ def _as_decimal(key: str) -> str:
     return str(int(key, 16)) if re.fullmatch(r"[0-9a-f]{16}", key) else key
 
 
+def _times_by_key(sample: DecodedSample) -> dict[str, list[int]]:
+    """Returns the timestamps of each id's or unit's events, in order."""
+    times: dict[str, list[int]] = defaultdict(list)
+    for time, key in sorted(sample.timed_keys):
+        times[key].append(time)
+    return times
+
+
 def _delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[int]:
     """Yields the time from each outcome's last prediction before it, or else from its first one, to the outcome."""
-    predicted: dict[str, list[int]] = defaultdict(list)
-    for time, key in sorted(predictions.timed_keys):
-        predicted[key].append(time)
+    predicted = _times_by_key(predictions)
     last = max((times[-1] for times in predicted.values()), default=0)
     for time, key in outcomes.timed_keys:
         # After the sample's last prediction, a unit may have had later ones.
@@ -175,9 +181,7 @@ def _outcomes_before_their_day(predictions: DecodedSample, outcomes: DecodedSamp
     dated, zone = outcomes.timed_keys, outcomes.columns.mapping.time.tzinfo
     if any(datetime.fromtimestamp(time / SECOND, zone).time() != datetime.min.time() for time, _ in dated):
         return
-    predicted: dict[str, list[int]] = defaultdict(list)
-    for time, key in predictions.timed_keys:
-        predicted[key].append(time)
+    predicted = _times_by_key(predictions)
     if missed := sum(any(time < each < time + DAY for each in predicted.get(key, ())) for time, key in dated):
         yield (
             f"The outcomes have a date but no time of day, so {missed:,} of {len(dated):,} come before their "
