@@ -204,7 +204,7 @@ class _FeatureWindow:
         yield _Fault(symptom, share, cases, ceiling, margin, may_persist=not is_one_value)
 
     def _tail(self, is_far: Bools, column: int) -> str:
-        """Names all far values on one side of the usual range, that of `column`, as in "1000 or more"."""
+        """Returns a range, such as "1000 or more", that covers the outliers on the same side as the bin `column`."""
         low, _, high = self.feature.extents(np.maximum(self._bins, FIRST_BIN))
         is_above = low > low[2 + self.usual[2:].argmax()]
         seen = is_far & (self.now > 0) & (is_above == is_above[column])

@@ -74,7 +74,7 @@ class Change:
     usual: float
     now: float
     size: float  # how much worse than usual `now` is. It is positive whichever direction is the worse one
-    quantity: str = ""  # for an alert whose quantity can change between checks, which it is, such as "is missing"
+    quantity: str = ""  # for a drift or a broken feature, which share `usual` and `now` measure, such as "is missing"
 
 
 @dataclass(frozen=True)

@@ -172,7 +172,10 @@ def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> t
 
 
 def _fields_of_file(model: ModelSettings) -> Fields:
-    """Returns the model's `fields`, without the paths that only a live message has. Such a field has its own name."""
+    """Returns the model's `fields`, without the paths that only a live message has.
+
+    With `version: $envelope.subject`, for example, the file's version is read from its column `version`.
+    """
     live_only = {ENVELOPE, *CARRIED, *(["output"] if model.predictions.is_from_platform else [])}
     fields = model.fields | model.predictions.fields
     return {name: paths for name, paths in fields.items() if not live_only & {steps(path)[0] for path in paths or ()}}
